@@ -1,0 +1,156 @@
+"""The program of a region: pack the weights, convolve with the epilogue, then merge any statistics."""
+
+import math
+from dataclasses import asdict
+
+from voxfuse.codegen.program import (
+    CPP_TYPES,
+    FIRST_SCRATCH,
+    Program,
+    block,
+    entry_point,
+    ring_members,
+    sizes_of,
+    struct,
+    translation_unit,
+)
+from voxfuse.layout import Layout
+from voxfuse.planner.convolve import ConvolveKernel
+from voxfuse.planner.gpu import WARPGROUP
+from voxfuse.planner.ports import Port
+from voxfuse.planner.problems import RegionProblem
+from voxfuse.planner.search import ConvolvePlan
+from voxfuse.planner.tile import CELL_BYTES, ceil_div
+from voxfuse.region import Output, Step
+from voxfuse.runtime.launch import Launch
+
+_MAIN_LOOPS = {"wgmma": "WgmmaLoop", "mma.sync": "MmaSyncLoop"}
+_PORT_HEADERS = {"StagedStore": "staged_store", "Pool": "pool", "Summarise": "statistics"}
+
+
+def _literal(value: float) -> str:
+    if math.isnan(value):
+        return "infinity() * 0"
+    # As a double, so that C++ rounds it to float as PyTorch does.
+    return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
+
+
+def _statistic(output: Output) -> str:
+    return "Moments" if output.reduction == "Moments" else f"Total<{output.reduction}>"
+
+
+def _port_type(port: Port, output: Output | None) -> str:
+    element, channels = CPP_TYPES[port.dtype], "G::kThreadChannels" if port.wide else "1"
+    runs = f"{port.run_columns}, {port.run_channels}"
+    if output is None:
+        arguments = f"{element}, {channels}" + f", {runs}" * (port.kind == "VolumeOperand")
+    elif output.window:
+        arguments = f"{element}, {output.reduction}, {channels}, {', '.join(map(str, output.window))}"
+    elif output.is_statistic:
+        arguments = f"{_statistic(output)}, {channels}"
+    else:
+        arguments = f"{element}, {str(port.whole_rows).lower() if port.kind == 'StagedStore' else runs}"
+    return f"{port.kind}<G, {arguments}>"
+
+
+def _expression(step: Step, operands_read: int) -> str:
+    inputs = ", ".join(f"v{index}" for index in step.inputs)
+    match step.operation:
+        case "operand":
+            return f"operand{operands_read}.read(place)"
+        case "constant":
+            return f"scalar({_literal(step.constant)})"
+        case "channels":
+            return f"over_channels<{step.reduction}>(place, {inputs})"
+    return f"each<{step.operation}>({inputs})"
+
+
+def _epilogue(kernel: ConvolveKernel, slots: list[int]) -> str:
+    region = kernel.region
+    operands = len(kernel.ports) - len(region.outputs)
+    names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
+    types = list(map(_port_type, kernel.ports, [None] * operands + [*region.outputs]))
+
+    body, operands_read = [], 0
+    for index, step in enumerate(region.steps):
+        if index:
+            body.append(f"const auto v{index} = {_expression(step, operands_read)};")
+        operands_read += step.operation == "operand"
+        body += [
+            f"output{i}.write(place, v{index});" for i, output in enumerate(region.outputs) if output.step == index
+        ]
+
+    initialisers = ", ".join(f"{name}{{{{tensors[{slot}]}}}}" for name, slot in zip(names, slots, strict=True))
+    scratch = ", ".join(f"decltype({name})::kScratchBytes" for name in names[operands:])
+    members = [
+        *(f"{port} {name};" for port, name in zip(types, names, strict=True)),
+        f"static constexpr int kScratchBytes = largest({scratch});\n",
+        f"VF_DEVICE explicit Epilogue(const Tensor* tensors) : {initialisers} {{}}\n",
+        "template <class Visit>",
+        f"VF_DEVICE void for_each_port(const Visit& visit) {{ {', '.join(f'visit({name})' for name in names)}; }}\n",
+        block("VF_DEVICE void apply(const Place<G>& place, const Place<G>::Values& v0)", body),
+    ]
+    return block("struct Epilogue", members, "};")
+
+
+def _config(kernel: ConvolveKernel) -> str:
+    convolution, product = kernel.region.convolution, kernel.product
+    members = {
+        "input": kernel.tile,
+        "depth": product.depth,
+        "groups": convolution.groups,
+        "group_inputs": convolution.group_inputs,
+        "group_outputs": convolution.group_outputs,
+        "bundled_groups": product.bundled_groups,
+        "block_channels": product.block_channels,
+        **asdict(kernel.arrangement),
+        "resident_weights": kernel.resident_weights,
+        **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
+    }
+    return struct("Config", members)
+
+
+def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, name: str = "region") -> Program:
+    """The caller's tensors are the input, the weight, the operands and the outputs."""
+    kernel, schedule = plan.kernel, plan.schedule
+    consumers, outputs = kernel.arrangement.consumers, kernel.region.outputs
+    statistics = [index for index, output in enumerate(outputs) if output.is_statistic]
+    first_operand = FIRST_SCRATCH + 1 + len(statistics)
+    slots = list(range(first_operand, first_operand + len(kernel.ports)))
+
+    pack = Launch(
+        f"{name}_pack", ceil_div(kernel.packed_bytes // kernel.tile.terms // CELL_BYTES, WARPGROUP), WARPGROUP
+    )
+    blocks = kernel.product.parts * schedule.workers
+    convolve = Launch(f"{name}_convolve", blocks, (consumers + 1) * WARPGROUP, kernel.shared_bytes)
+    calls = {
+        pack: "pack_weights<G>(arguments)",
+        convolve: f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)",
+    }
+
+    # The port of a statistic writes summaries into the workspace, and a launch of its own merges them.
+    scratch, workspace_bytes = {0: (0, 0, 0, 0, 0)}, kernel.packed_bytes
+    summaries = math.prod(schedule.tiles) * consumers * 4
+    for index in statistics:
+        output, port = outputs[index], len(problem.operands) + index
+        results, slots[port] = slots[port], FIRST_SCRATCH + len(scratch)
+        scratch[workspace_bytes] = (output.channels * summaries, summaries, 1, 0, 0)
+        workspace_bytes += problem.samples * output.channels * summaries * CELL_BYTES
+        merge = Launch(f"{name}_merge{index}", ceil_div(problem.samples * output.channels, 4), WARPGROUP)
+        tensors = f"arguments.tensors[{slots[port]}], arguments.tensors[{results}]"
+        calls[merge] = f"merge_summaries<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})"
+
+    headers = {"operations", *(_PORT_HEADERS.get(port.kind, "access") for port in kernel.ports)}
+    definitions = [
+        _config(kernel),
+        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{first_operand + len(kernel.ports)}>;",
+        _epilogue(kernel, slots),
+        "\n".join(entry_point(launch, call) for launch, call in calls.items()),
+    ]
+    source = translation_unit(
+        name, ["convolve", *sorted(headers), *["reductions"] * kernel.region.reduces_channels], definitions
+    )
+    sizes = sizes_of(problem.samples, problem.input.size, problem.size, schedule)
+    strides = (problem.input.strides, weight.strides, *scratch.values())
+    strides += tuple(layout.strides for layout in problem.operands + problem.outputs)
+    return Program(source, tuple(calls), sizes, strides, tuple(scratch), workspace_bytes)

@@ -1,0 +1,45 @@
+"""The program of a weight gradient: correlate, then add up the shares."""
+
+from math import prod
+
+from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of, struct, translation_unit
+from voxfuse.layout import Layout
+from voxfuse.planner.correlate import CONSUMERS, CorrelatePlan
+from voxfuse.planner.gpu import WARPGROUP
+from voxfuse.planner.problems import GradientProblem
+from voxfuse.planner.tile import ceil_div
+from voxfuse.runtime.launch import Launch
+
+
+def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layout) -> Program:
+    """The caller's tensors are the input, the weight's gradient and the output's."""
+    kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
+    weights = prod(convolution.weight_shape)
+    members = {
+        "input": kernel.input,
+        "gradient": kernel.gradient,
+        "groups": convolution.groups,
+        "group_inputs": convolution.group_inputs,
+        "group_outputs": convolution.group_outputs,
+        "bundled_groups": kernel.bundled_groups,
+        "consumers": CONSUMERS,
+        "unit_warps": kernel.unit_warps,
+        "warp_tiles": kernel.warp_tiles,
+        **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
+    }
+    threads = (CONSUMERS + 1) * WARPGROUP
+    correlate = Launch("gradient_correlate", kernel.parts * schedule.workers, threads, kernel.shared_bytes)
+    add = Launch("gradient_add_shares", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
+    definitions = [
+        struct("Config", members),
+        "using G = GradientGeometry<Config>;\nusing Tensors = Arguments<4>;",
+        entry_point(correlate, "correlate<G>(arguments)") + "\n" + entry_point(add, "add_shares<G>(arguments)"),
+    ]
+    return Program(
+        translation_unit("gradient", ["weight_gradient"], definitions),
+        (correlate, add),
+        sizes_of(problem.samples, problem.input.size, problem.gradient.size, schedule),
+        (problem.input.strides, weight.strides, (weights, 0, 0, 0, 0), problem.gradient.strides),
+        (0,),
+        schedule.workers * kernel.worker_bytes,
+    )

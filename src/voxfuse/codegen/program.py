@@ -1,0 +1,77 @@
+"""What code generation returns, and the pieces of C++ that every kernel's source shares."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from textwrap import indent
+
+from voxfuse.planner.gpu import Registers
+from voxfuse.planner.problems import Schedule
+from voxfuse.planner.tile import Axis, Tile
+from voxfuse.region import Triple
+from voxfuse.runtime.launch import Launch
+
+CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int32": "int", "int64": "long long"}
+
+FIRST_SCRATCH = 2
+TENSOR_WORDS = 6  # an address and five strides
+
+Member = int | str | Axis | Tile
+
+
+@dataclass(frozen=True)
+class Program:
+    """All launches take the same `Arguments`. Its tensors are the caller's, but for some at `FIRST_SCRATCH`."""
+
+    source: str
+    launches: tuple[Launch, ...]
+    sizes: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]  # of every tensor
+    scratch_offsets: tuple[int, ...]  # in bytes, of the tensors that lie in the workspace
+    workspace_bytes: int
+
+
+def sizes_of(samples: int, input_size: Triple, output_size: Triple, schedule: Schedule) -> tuple[int, ...]:
+    """The words of `Sizes` in schedule.cuh."""
+    return (samples, *input_size, *output_size, *schedule.tiles, schedule.run_planes, schedule.workers)
+
+
+def ring_members(stages: int, load_teams: int, registers: Registers, shared_bytes: int) -> dict[str, Member]:
+    return {
+        "stages": stages,
+        "load_teams": load_teams,
+        "loader_registers": registers.loader,
+        "consumer_registers": registers.consumer,
+        "shared_bytes": shared_bytes,
+    }
+
+
+def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:
+    return "\n".join([f"{opening} {{", *(indent(line, "  ") for line in lines), closing])
+
+
+def struct(name: str, members: Mapping[str, Member]) -> str:
+    lines = []
+    for key, value in members.items():
+        title = key.title().replace("_", "")
+        if isinstance(value, str):
+            lines.append(f"using {title} = {CPP_TYPES[value]};")
+        elif isinstance(value, int):
+            lines.append(f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};")
+        elif isinstance(value, Axis):
+            flags = f"{value.transposed}, {value.gathered}".lower()
+            lines.append(
+                f"using {title}Spec = AxisSpec<{value.kernel}, {value.stride}, {value.dilation}, {value.padding}, {flags}>;"
+            )
+        else:
+            lines.append(struct(f"{title}Spec", {field.name: getattr(value, field.name) for field in fields(value)}))
+    return block(f"struct {name}", lines, "};")
+
+
+def entry_point(launch: Launch, call: str) -> str:
+    return f"VF_KERNEL({launch.kernel}, {launch.threads}, Tensors) {{ {call}; }}"
+
+
+def translation_unit(name: str, headers: Iterable[str], definitions: Iterable[str]) -> str:
+    includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
+    body = "\n\n".join(definitions)
+    return f"{includes}\nnamespace voxfuse::{name} {{\n\n{body}\n\n}}  // namespace voxfuse::{name}\n"

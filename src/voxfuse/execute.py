@@ -1,0 +1,72 @@
+"""Runs a problem on tensors. What depends only on their layouts is done once, and a later call fills in addresses."""
+
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from voxfuse.codegen.convolve import region_program
+from voxfuse.codegen.correlate import gradient_program
+from voxfuse.codegen.program import FIRST_SCRATCH, TENSOR_WORDS, Program
+from voxfuse.layout import Layout
+from voxfuse.modes import gpu_of, is_deterministic
+from voxfuse.planner.correlate import plan_gradient
+from voxfuse.planner.problems import GradientProblem, RegionProblem
+from voxfuse.planner.rival import reason_to_decline
+from voxfuse.planner.search import plan_region
+from voxfuse.region import Convolution, Region
+from voxfuse.runtime import emulator, gpu
+
+# Each new size of a layer gets its own best kernel up to this many. Then sizes share the ones that are compiled.
+_KERNELS_BEFORE_REUSE = 3
+_compiled: defaultdict[tuple[Region | Convolution, torch.device], set[Any]] = defaultdict(set)
+
+
+class LoadedProgram:
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program, self._device = program, device
+        if device.type == "cpu":
+            self._launcher = emulator.load(program.source, program.launches)
+        else:
+            self._launcher = gpu.load(program.source, program.launches, gpu_of(device).architecture, device.index)
+        self._words = array("q", program.sizes)
+        for strides in program.strides:
+            self._words.extend((0, *strides))
+        addresses = range(len(program.sizes), len(self._words), TENSOR_WORDS)
+        self._scratch = list(zip(addresses[FIRST_SCRATCH:], program.scratch_offsets, strict=False))
+        self._addresses = [*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]]
+
+    def __call__(self, *tensors: torch.Tensor) -> None:
+        workspace = torch.empty(self.program.workspace_bytes, dtype=torch.uint8, device=self._device)
+        words, start = self._words[:], workspace.data_ptr()
+        for word, offset in self._scratch:
+            words[word] = start + offset
+        for word, tensor in zip(self._addresses, tensors, strict=True):
+            words[word] = tensor.data_ptr()
+        self._launcher(words, (workspace, *tensors))
+
+
+def _reusable(kernels: set[Any]) -> frozenset[Any]:
+    # Reuse makes the order of a sum depend on the calls that came before.
+    return frozenset(() if is_deterministic() or len(kernels) < _KERNELS_BEFORE_REUSE else kernels)
+
+
+def load_region(problem: RegionProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
+    """None if PyTorch should be faster. Call the result with the input, the weight, the operands and the outputs."""
+    kernels, target = _compiled[problem.region, device], gpu_of(device)
+    plan = plan_region(problem, target, _reusable(kernels))
+    if not forced and reason_to_decline(problem, plan.schedule, target):
+        return None
+    kernels.add(plan.kernel)
+    return LoadedProgram(region_program(problem, plan, weight), device)
+
+
+def load_gradient(problem: GradientProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
+    """None if PyTorch should be faster. Call the result with the input, the weight's gradient and the output's."""
+    kernels, target = _compiled[problem.convolution, device], gpu_of(device)
+    plan = plan_gradient(problem, target, _reusable(kernels))
+    if not forced and reason_to_decline(problem, plan.schedule, target):
+        return None
+    kernels.add(plan.kernel)
+    return LoadedProgram(gradient_program(problem, plan, weight), device)

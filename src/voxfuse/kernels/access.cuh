@@ -1,0 +1,73 @@
+// Ports that move fragments between registers and tensors.
+#pragma once
+#include "fragment.cuh"
+
+namespace voxfuse {
+
+// Walks a fragment in vectors of RunColumns x RunChannels elements, one of which is 1.
+template <class G, class Values, int RunColumns, int RunChannels, class Body>
+VF_DEVICE void for_each_vector(const Tensor& tensor, const Place<G>& place, const Body& body) {
+  using Vectors = Fragment<Values::kLines, Values::kColumns / RunColumns, Values::kChannels / RunChannels>;
+  Vectors::for_each([&](int line, int column_run, int channel_run) {
+    const int column = column_run * RunColumns, channel = channel_run * RunChannels;
+    const auto offset =
+        offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Values::kChannels>(channel),
+                                     place.plane, place.row(line), place.column(line, column));
+    body(line, column, channel, offset);
+  });
+}
+
+// An operand that is constant over a volume, read once for each item.
+template <class G, class T, int Channels>
+struct ChannelOperand : Port {
+  Fragment<1, 1, Channels> values;
+
+  VF_DEVICE void begin(const Place<G>& place) {
+    values.for_each([&](int, int, int index) {
+      const auto offset =
+          offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Channels>(index), 0, 0, 0);
+      const bool wanted = Channels == 1 || place.template owns_channel<Channels>(index);
+      values.at[0][0][index] = load_one<T>(element_at<T>(tensor, offset), wanted);
+    });
+  }
+
+  VF_DEVICE const auto& read(const Place<G>&) const { return values; }
+};
+
+template <class G, class T, int Channels, int RunColumns, int RunChannels>
+struct VolumeOperand : Port {
+  static constexpr int kRun = RunColumns * RunChannels;
+  using Values = Fragment<Place<G>::kLines, Place<G>::kColumns, Channels>;
+
+  VF_DEVICE Values read(const Place<G>& place) const {
+    Values values;
+    for_each_vector<G, Values, RunColumns, RunChannels>(tensor, place, [&](int line, int column, int channel, auto offset) {
+      const bool wanted =
+          place.has_position(line, column) & (Channels == 1 || place.template owns_channel<Channels>(channel));
+      const auto packet = load_global<kRun * sizeof(T)>(element_at<T>(tensor, offset), wanted);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values.at[line][column + i % RunColumns][channel + i % RunChannels] = unpack<T>(packet, i);
+    });
+    return values;
+  }
+};
+
+// Stores straight from registers.
+template <class G, class T, int RunColumns, int RunChannels>
+struct Store : Port {
+  static constexpr int kRun = RunColumns * RunChannels;
+
+  template <class Values>
+  VF_DEVICE void write(const Place<G>& place, const Values& values) const {
+    for_each_vector<G, Values, RunColumns, RunChannels>(tensor, place, [&](int line, int column, int channel, auto offset) {
+      float run[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = values(line, column + i % RunColumns, channel + i % RunChannels);
+      store_global<kRun * sizeof(T)>(
+          element_at<T>(tensor, offset), pack<T>(run),
+          place.has_position(line, column) & place.template owns_channel<Values::kChannels>(channel));
+    });
+  }
+};
+
+}  // namespace voxfuse

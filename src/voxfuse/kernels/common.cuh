@@ -1,0 +1,72 @@
+// Types and compile-time helpers that mean the same under NVRTC, nvcc and a host compiler.
+#pragma once
+
+#ifdef __CUDACC__
+#define VF_DEVICE __device__ __forceinline__
+#define VF_CONSTEXPR __host__ __device__ constexpr
+#define VF_KERNEL(name, threads, Arguments) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments)
+#else
+#define VF_DEVICE inline
+#define VF_CONSTEXPR constexpr
+#define VF_KERNEL(name, threads, Arguments) extern "C" void name(const Arguments& arguments)
+#endif
+
+namespace voxfuse {
+
+constexpr int kWarp = 32;
+constexpr int kWarpgroup = 128;
+constexpr int kCellBytes = 16;
+
+struct Half {
+  unsigned short bits;
+};
+
+struct BFloat16 {
+  unsigned short bits;
+};
+
+template <int Count>
+struct Words {
+  unsigned at[Count];
+};
+
+// What one memory access of `Bytes` moves. Two bytes travel in the low half of a word.
+template <int Bytes>
+using Packet = Words<(Bytes + 3) / 4>;
+
+// The unit of shared memory: adjacent channels of one position, or of one output channel's weights.
+using Cell = Packet<kCellBytes>;
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls body(Constant<i>) for each i, for loops whose index must be a constant expression.
+template <int End, int Begin = 0, class Body>
+VF_DEVICE void unroll(const Body& body) {
+  if constexpr (End - Begin == 1) {
+    body(Constant<Begin>{});
+  } else if constexpr (End - Begin > 1) {
+    unroll<(Begin + End) / 2, Begin>(body);
+    unroll<End, (Begin + End) / 2>(body);
+  }
+}
+
+template <class T>
+VF_CONSTEXPR T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+VF_CONSTEXPR T larger(T a, T b) { return a < b ? b : a; }
+
+VF_CONSTEXPR int floor_div(int a, int b) { return (a >= 0 ? a : a - b + 1) / b; }
+VF_CONSTEXPR int ceil_div(int a, int b) { return floor_div(a + b - 1, b); }
+VF_CONSTEXPR int round_up(int a, int b) { return ceil_div(a, b) * b; }
+VF_CONSTEXPR bool within(int index, int size) { return unsigned(index) < unsigned(size); }
+
+}  // namespace voxfuse

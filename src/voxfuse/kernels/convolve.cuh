@@ -1,0 +1,131 @@
+// The convolution kernel. A block is persistent: one warpgroup loads input planes into a ring, and the others
+// multiply each plane into all the output planes that it touches, then hand finished planes to the epilogue.
+#pragma once
+#include "fragment.cuh"
+#include "loader.cuh"
+#include "main_loops.cuh"
+#include "pack_weights.cuh"
+#include "ring.cuh"
+
+namespace voxfuse {
+
+// The output planes that are being summed, one in each slot.
+template <class G>
+struct PlanesInFlight {
+  static constexpr int kSlotFloats = G::kBlockChannels / 2;
+  Accumulators<G> sums = {};
+
+  template <class MainLoop>
+  VF_DEVICE void add(const MainLoop& loop, unsigned tile, unsigned weights) {
+    if constexpr (G::Input::kTerms == 1) {
+      loop.template multiply<false>(sums, tile, weights);
+    } else {
+      // Tensor cores truncate as they accumulate. Over a long sum that bias would cost fp32 accuracy.
+      Accumulators<G> stage = {};
+      loop.template multiply<true>(stage, tile, weights);
+      sums.for_each([&](float& sum, int m_tile, int phase, int i) { sum += stage.at[m_tile][phase][i]; });
+    }
+  }
+
+  // One of the planes that a step finishes. A plane that no tap reaches is zero.
+  template <int Plane>
+  VF_DEVICE typename Place<G>::Values finished() const {
+    constexpr int kSlot = Plane / G::Depth::kSlotGap, kDown = G::Rows::kPhases, kAcross = G::Columns::kPhases;
+    typename Place<G>::Values values = {};
+    if constexpr (Plane % G::Depth::kSlotGap == 0 && kSlot < G::Depth::kSlots)
+      values.for_each([&](int line, int column, int channel) {
+        const int half = line / Place<G>::kHalfLines, row = line % Place<G>::kHalfLines;
+        const float* from = sums.at[row / kDown * G::kTilesAcross + column / kAcross][row % kDown * kAcross + column % kAcross];
+        values.at[line][column][channel] = from[kSlot * kSlotFloats + channel / 2 * 4 + half * 2 + channel % 2];
+      });
+    return values;
+  }
+
+  VF_DEVICE void advance() {
+    constexpr int kShift = G::Depth::kPlanes / G::Depth::kSlotGap * kSlotFloats;
+    sums.for_each([&](float& sum, int m_tile, int phase, int i) {
+      sum = i + kShift < G::kWidth / 2 ? sums.at[m_tile][phase][(i + kShift) % (G::kWidth / 2)] : 0;
+    });
+  }
+};
+
+// Steps that fall on padding planes load and multiply nothing.
+template <class G>
+VF_DEVICE int slices_in(const Sizes& sizes, int step) {
+  return G::Depth::kGathered || within(step, sizes.input.depth) ? G::Input::kSlices : 0;
+}
+
+template <class G>
+VF_DEVICE unsigned weights_of(const Ring<G>& ring, int slice) {
+  constexpr int kSliceBytes = G::slice_weight_bytes();
+  return G::kResidentWeights ? ring.resident() + slice * kSliceBytes : ring.data() + G::Input::kTileBytes;
+}
+
+template <class G, int Tensors>
+VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
+  constexpr int kTeam = Ring<G>::kTeamThreads, kSliceBytes = G::slice_weight_bytes();
+  const Sizes& sizes = arguments.sizes;
+  const int part = block_part<G>();
+  const char* weights = arguments.tensors[kWorkspace].data + (long long)part * G::Input::kSlices * kSliceBytes;
+  RingWriter<G> ring(thread);
+  if constexpr (G::kResidentWeights) {
+    copy_to_shared<kWarpgroup>(ring.resident(), weights, Ring<G>::kResidentBytes, ring.resident_filled(), thread);
+    arrive(ring.resident_filled());
+  }
+
+  for_each_item<G>(sizes, [&](const Item& item) {
+#pragma unroll 1
+    for (int step = G::Depth::first_step(item.first_plane); step <= G::Depth::last_step(item.end_plane - 1); ++step)
+#pragma unroll 1
+      for (int slice = 0; slice < slices_in<G>(sizes, step); ++slice)
+        ring.write([&] {
+          if constexpr (!G::kResidentWeights)
+            copy_to_shared<kTeam>(weights_of(ring, slice), weights + (long long)slice * kSliceBytes, kSliceBytes,
+                                  ring.filled(), ring.rank);
+          const Origin origin{item.sample, part / G::kPartsPerBundle, slice, step, item.site_row, item.site_column};
+          TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin}.fill(ring.data(), ring.rank);
+        });
+  });
+}
+
+template <class G, class MainLoop, class Epilogue, int Tensors>
+VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int thread) {
+  const Sizes& sizes = arguments.sizes;
+  constexpr int kDownCells = G::kGroupRows * G::Rows::kEntriesPerSite * G::Input::kRowCells;
+  constexpr int kAcrossCells = G::kGroupColumns / G::kTilesAcross;
+  const int own_cells = consumer / G::kConsumersAcross * kDownCells + consumer % G::kConsumersAcross * kAcrossCells;
+  const MainLoop loop(consumer, thread);
+  Epilogue epilogue(arguments.tensors);
+  RingReader<G> ring;
+  if constexpr (G::kResidentWeights) wait_phase(ring.resident_filled(), 0);
+
+  for_each_item<G>(sizes, [&](const Item& item) {
+    Place<G> place{sizes, item, consumer, thread, item.first_plane};
+    PlanesInFlight<G> planes;
+    epilogue.for_each_port([&](auto& port) { port.begin(place); });
+#pragma unroll 1
+    for (int step = G::Depth::first_step(item.first_plane); step <= G::Depth::last_step(item.end_plane - 1); ++step) {
+#pragma unroll 1
+      for (int slice = 0; slice < slices_in<G>(sizes, step); ++slice)
+        ring.read([&] { planes.add(loop, ring.data() + own_cells * kCellBytes, weights_of(ring, slice)); });
+      unroll<G::Depth::kPlanes>([&](auto index) {
+        place.plane = step * G::Depth::kPlanes - G::Depth::kLag + index.value;
+        if (place.plane >= item.first_plane && place.plane < item.end_plane)
+          epilogue.apply(place, planes.template finished<index.value>());
+      });
+      planes.advance();
+    }
+    epilogue.for_each_port([&](auto& port) { port.end(place); });
+  });
+}
+
+// The workspace holds the packed weights.
+template <class G, template <class> class MainLoop, class Epilogue, int Tensors>
+VF_DEVICE void convolve(const Arguments<Tensors>& arguments) {
+  static_assert(Ring<G>::kBytes + G::kConsumers * Epilogue::kScratchBytes == G::kSharedBytes,
+                "the planner and the kernel disagree on shared memory");
+  split_roles<G>([&](int thread) { load_planes<G>(arguments, thread); },
+                 [&](int consumer, int thread) { sum_planes<G, MainLoop<G>, Epilogue>(arguments, consumer, thread); });
+}
+
+}  // namespace voxfuse

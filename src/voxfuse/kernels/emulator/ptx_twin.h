@@ -1,0 +1,125 @@
+// A host twin of each function in ptx.cuh, included ahead of a kernel's source.
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#include "../common.cuh"
+#include "machine.h"
+
+namespace voxfuse {
+
+using emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
+using emulator::init_barrier, emulator::publish_shared, emulator::wait_phase, emulator::widen_half;
+using emulator::wgmma_begin, emulator::wgmma_commit, emulator::wgmma_wait;
+
+inline unsigned float_bits(float value) {
+  unsigned bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+inline float bits_float(unsigned bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline unsigned from_lane(unsigned word, int lane) { return emulator::exchange(&word, 1)[lane * emulator::kOfferWords]; }
+
+inline void sync_warp() { from_lane(0, 0); }
+inline void sync_named(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
+inline void arrive_named(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
+inline int uniform(int value) { return from_lane(value, 0); }
+inline float shuffle_xor(float value, int mask) {
+  return bits_float(from_lane(float_bits(value), (thread_index() % kWarp) ^ mask));
+}
+
+template <int Registers>
+void release_registers() {}
+template <int Registers>
+void claim_registers() {}
+
+// Rounds to nearest even, clearing the `dropped` lowest bits.
+inline unsigned round_bits(float value, int dropped) {
+  const unsigned bits = float_bits(value), mask = (1u << dropped) - 1;
+  return (value == value ? bits + mask / 2 + (bits >> dropped & 1) : 0x7fffffffu) & ~mask;
+}
+
+inline float round_tf32(float value) { return bits_float(round_bits(value, 13)); }
+
+template <class T>
+unsigned narrow_pair(float low, float high) {
+  if (kSame<T, Half>) return emulator::narrow_half(low) | unsigned(emulator::narrow_half(high)) << 16;
+  return round_bits(low, 16) >> 16 | round_bits(high, 16);
+}
+
+inline float approximate_exp2(float a) { return exp2f(a); }
+inline float approximate_rsqrt(float a) { return 1 / sqrtf(a); }
+inline float approximate_divide(float a, float b) { return a / b; }
+inline float max_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+inline float min_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+
+template <int Bytes>
+Packet<Bytes> load_global(const void* from, bool wanted) {
+  Packet<Bytes> packet = {};
+  if (wanted) emulator::read_global(&packet, from, Bytes);
+  return packet;
+}
+
+template <int Bytes>
+void store_global(void* to, const Packet<Bytes>& packet, bool wanted) {
+  if (wanted) emulator::write_global(to, &packet, Bytes);
+}
+
+template <class T>
+void store_shared(unsigned to, const T& value, bool wanted) {
+  if (wanted) emulator::write_shared(to, &value, sizeof value);
+}
+
+inline float load_shared(unsigned from, bool wanted) {
+  float value = 0;
+  if (wanted) emulator::read_shared(&value, from, sizeof value);
+  return value;
+}
+
+inline void arrive(unsigned barrier, bool wanted = true) {
+  if (wanted) emulator::arrive(barrier);
+}
+
+template <int Team>
+void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
+  if (rank == 0) emulator::copy_async(to, from, bytes, barrier);
+}
+
+template <int Matrices, bool Transposed = false>
+Words<Matrices> load_matrices(unsigned row) {
+  const unsigned* rows = emulator::exchange(&row, 1);
+  const int lane = thread_index() % kWarp;
+  const auto element = [&](int matrix, int down, int across) -> unsigned {
+    unsigned short cell[8];
+    emulator::read_shared(cell, rows[(8 * matrix + (Transposed ? across : down)) * emulator::kOfferWords], sizeof cell);
+    return cell[Transposed ? down : across];
+  };
+  Words<Matrices> words;
+  for (int i = 0; i < Matrices; ++i)
+    words.at[i] = element(i, lane / 4, lane % 4 * 2) | element(i, lane / 4, lane % 4 * 2 + 1) << 16;
+  return words;
+}
+
+template <class T>
+constexpr emulator::Operand kOperand = kSame<T, float>  ? emulator::Operand::kTf32
+                                       : kSame<T, Half> ? emulator::Operand::kHalf
+                                                        : emulator::Operand::kBFloat16;
+
+template <class T>
+void mma(float* d, const Words<4>& a, const Words<2>& b) { emulator::mma(kOperand<T>, d, a.at, b.at); }
+
+inline void pin(float&) {}
+
+template <class T, int N>
+void wgmma(float* d, unsigned long long a, unsigned long long b, int keep) {
+  static_assert(N % 8 == 0 && N <= 256);
+  emulator::wgmma(kOperand<T>, N, d, a, b, keep);
+}
+
+}  // namespace voxfuse

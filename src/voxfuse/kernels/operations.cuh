@@ -1,0 +1,52 @@
+// Pointwise operations, one row each. Truth is 1 or 0. NaN goes through as it does in PyTorch.
+#pragma once
+#include "ptx.cuh"
+
+namespace voxfuse {
+
+VF_DEVICE float infinity() { return bits_float(0x7f800000u); }
+
+template <class T>
+VF_DEVICE float round_to(float value) {
+  const unsigned pair = narrow_pair<T>(value, value);
+  return kSame<T, Half> ? widen_half(pair) : bits_float(pair << 16);
+}
+
+VF_DEVICE float exponential(float value) { return approximate_exp2(value * 1.4426950408889634f); }
+
+#define VF_OPERATION(Name, parameters, result)                    \
+  struct Name {                                                   \
+    static VF_DEVICE float apply parameters { return result; }    \
+  };
+
+VF_OPERATION(Add, (float a, float b), a + b)
+VF_OPERATION(Subtract, (float a, float b), a - b)
+VF_OPERATION(Multiply, (float a, float b), a * b)
+VF_OPERATION(Divide, (float a, float b), approximate_divide(a, b))
+VF_OPERATION(Power, (float a, float b), b == 2 ? a * a : b == 3 ? a * a * a : powf(a, b))
+VF_OPERATION(Maximum, (float a, float b), max_keeping_nan(a, b))
+VF_OPERATION(Minimum, (float a, float b), min_keeping_nan(a, b))
+VF_OPERATION(Negate, (float a), -a)
+VF_OPERATION(Abs, (float a), fabsf(a))
+VF_OPERATION(Reciprocal, (float a), approximate_divide(1, a))
+VF_OPERATION(Sqrt, (float a), sqrtf(a))
+VF_OPERATION(Rsqrt, (float a), approximate_rsqrt(a))
+VF_OPERATION(Exp, (float a), exponential(a))
+VF_OPERATION(Expm1, (float a), expm1f(a))
+VF_OPERATION(Log, (float a), logf(a))
+VF_OPERATION(Log1p, (float a), log1pf(a))
+VF_OPERATION(Erf, (float a), erff(a))
+VF_OPERATION(Tanh, (float a), tanhf(a))
+VF_OPERATION(Sigmoid, (float a), approximate_divide(1, 1 + exponential(-a)))
+VF_OPERATION(Relu, (float a), max_keeping_nan(a, 0))
+VF_OPERATION(Equal, (float a, float b), a == b)
+VF_OPERATION(NotEqual, (float a, float b), a != b)
+VF_OPERATION(Less, (float a, float b), a < b)
+VF_OPERATION(LessEqual, (float a, float b), a <= b)
+VF_OPERATION(Greater, (float a, float b), a > b)
+VF_OPERATION(GreaterEqual, (float a, float b), a >= b)
+VF_OPERATION(Where, (float condition, float a, float b), condition != 0 ? a : b)
+VF_OPERATION(RoundFloat16, (float a), round_to<Half>(a))
+VF_OPERATION(RoundBfloat16, (float a), round_to<BFloat16>(a))
+
+}  // namespace voxfuse

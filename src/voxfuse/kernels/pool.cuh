@@ -1,0 +1,43 @@
+// Pooling over windows that do not overlap.
+#pragma once
+#include "reductions.cuh"
+
+namespace voxfuse {
+
+// A window's rows lie within a thread and its columns within a warp; its planes arrive one after another.
+// `Planes` = 0 is the whole depth.
+template <class G, class T, class Reduction, int Channels, int Planes, int Rows, int Columns>
+struct Pool : Port {
+  using P = Place<G>;
+  static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
+  static_assert(P::kAdjacentLines % Rows == 0 && P::kColumns % kOwnColumns == 0);
+  static_assert(Columns % kOwnColumns == 0 && 8 % kQuads == 0);
+  Fragment<P::kLines / Rows, P::kColumns / kOwnColumns, Channels> windows;
+
+  VF_DEVICE void begin(const P&) {
+    windows.for_each([&](int line, int column, int channel) { windows.at[line][column][channel] = Reduction::identity(); });
+  }
+
+  VF_DEVICE void write(const P& place, const Fragment<P::kLines, P::kColumns, Channels>& values) {
+    values.for_each([&](int line, int column, int channel) {
+      float& window = windows.at[line / Rows][column / kOwnColumns][channel];
+      window = Reduction::apply(window, values(line, column, channel));
+    });
+    const unsigned planes = Planes ? Planes : place.sizes.output.depth;
+    if (Planes ? (place.plane + 1) % planes != 0 : place.plane + 1 != planes) return;
+
+    windows.for_each([&](int line, int column, int channel) {
+      const float total = across_lanes<Reduction, 4, 4 * kQuads>(windows(line, column, channel));
+      const unsigned y = place.row(line * Rows), x = place.column(line * Rows, column * kOwnColumns);
+      const bool wanted = (x % Columns == 0) & (y + Rows <= unsigned(place.sizes.output.rows)) &
+                          (x + Columns <= unsigned(place.sizes.output.columns)) &
+                          place.template owns_channel<Channels>(channel);
+      const auto offset = offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Channels>(channel),
+                                                       Planes ? place.plane / planes : 0, y / Rows, x / Columns);
+      store_one<T>(element_at<T>(tensor, offset), Reduction::finish(total, planes * Rows * Columns), wanted);
+    });
+    begin(place);
+  }
+};
+
+}  // namespace voxfuse

@@ -1,0 +1,72 @@
+// Stores a default-layout output through shared memory. Where rows do not start on 32-byte sectors, direct
+// stores write most sectors in two pieces; here each warp writes long runs, split only at sector boundaries.
+#pragma once
+#include "fragment.cuh"
+#include "ring.cuh"
+
+namespace voxfuse {
+
+// With `WholeRows` the warpgroup's tile spans the output's width, and all its rows make one run.
+template <class G, class T, bool WholeRows>
+struct StagedStore : Port {
+  using P = Place<G>;
+  using Index = typename G::Index;
+  static constexpr int kChannelFloats = round_up(P::kGroupRows * P::kGroupColumns, kWarp);
+  static constexpr int kQuadLaneFloats = G::kThreadChannels * kChannelFloats + kWarp;
+  static constexpr int kScratchBytes = 4 * kQuadLaneFloats * sizeof(float);
+  static constexpr int kSector = 32 / sizeof(T);
+
+  // The skew puts the four lanes of a quad on banks that the other quads leave free.
+  static VF_DEVICE unsigned staged(const P& place, int quad_lane, int channel, int position) {
+    const int skew = (quad_lane % P::kColumns + quad_lane / P::kColumns * 8 * P::kColumns) % kWarp;
+    return Ring<G>::scratch() + place.consumer * kScratchBytes +
+           (quad_lane * kQuadLaneFloats + skew + channel * kChannelFloats + position) * int(sizeof(float));
+  }
+
+  VF_DEVICE void write(const P& place, const typename P::Values& values) const {
+    const int rows = smaller(P::kGroupRows, int(place.sizes.output.rows) - place.group_row());
+    const int columns = smaller(P::kGroupColumns, int(place.sizes.output.columns) - place.group_column());
+    const int pitch = WholeRows ? columns : P::kGroupColumns;
+    sync_named(1 + place.consumer, kWarpgroup);
+    values.for_each([&](int line, int column, int channel) {
+      const int x = place.column_in_group(line, column);
+      store_shared(staged(place, place.quad_lane(), channel, place.row_in_group(line) * pitch + x),
+                   values(line, column, channel), !WholeRows || x < columns);
+    });
+    sync_named(1 + place.consumer, kWarpgroup);
+
+    // Warp w writes out the channels that lane w of each quad staged.
+#pragma unroll 2
+    for (int channel = 0; channel < G::kThreadChannels; ++channel) {
+      const int in_part = place.warp() * G::kThreadChannels + channel;
+      if (!P::part_has_channel(in_part)) break;
+      const unsigned from = staged(place, place.warp(), channel, 0);
+      const Index to = offset_of<Index>(tensor, place.item.sample, P::part_channel() + in_part, place.plane,
+                                        place.group_row(), place.group_column());
+      if constexpr (WholeRows) {
+        copy_run<P::kGroupRows * P::kGroupColumns>(to, from, larger(rows, 0) * columns, place.lane());
+      } else {
+#pragma unroll
+        for (int row = 0; row < P::kGroupRows; ++row)
+          copy_run<P::kGroupColumns>(to + row * Index(tensor.row), from + row * pitch * int(sizeof(float)),
+                                     row < rows ? larger(columns, 0) : 0, place.lane());
+      }
+    }
+  }
+
+  template <int Longest>
+  VF_DEVICE void copy_run(Index to, unsigned from, int length, int lane) const {
+    constexpr int kRounds = ceil_div(Longest + kSector - 1, kWarp);
+    const int first = lane - int(to & (kSector - 1));
+    float run[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i)
+      run[i] = load_shared(from + (first + i * kWarp) * int(sizeof(float)), within(first + i * kWarp, length));
+    char* start = element_at<T>(tensor, to + first);
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i)
+      store_one<T>(start + i * kWarp * sizeof(T), run[i], within(first + i * kWarp, length));
+  }
+};
+
+}  // namespace voxfuse

@@ -1,0 +1,69 @@
+// Tensors as kernels receive them, and the conversion of their elements to and from float.
+#pragma once
+#include "ptx.cuh"
+
+namespace voxfuse {
+
+// Strides count elements. A broadcast axis has stride 0.
+struct Tensor {
+  char* data;
+  long long sample, channel, depth, row, column;
+};
+
+struct Extent {
+  long long depth, rows, columns;
+};
+
+// `Index` is int when every tensor of the launch spans under 2^31 elements.
+template <class T, class Index>
+VF_DEVICE char* element_at(const Tensor& tensor, Index offset) {
+  return reinterpret_cast<char*>(reinterpret_cast<T*>(tensor.data) + offset);
+}
+
+template <class Index>
+VF_DEVICE Index offset_of(const Tensor& tensor, int sample, int channel, int depth, int row, int column) {
+  // Unsigned, since the coordinates of masked-off accesses may lie far outside the tensor.
+  using Wide = unsigned long long;
+  return Index(Wide(sample) * tensor.sample + Wide(channel) * tensor.channel + Wide(depth) * tensor.depth +
+               Wide(row) * tensor.row + Wide(column) * tensor.column);
+}
+
+template <class T, int Count>
+VF_DEVICE float unpack(const Words<Count>& packet, int index) {
+  if constexpr (kSame<T, float>) return bits_float(packet.at[index]);
+  const unsigned word = packet.at[index / 2];
+  if constexpr (kSame<T, Half>) return widen_half(index % 2 ? word >> 16 : word);
+  return bits_float(index % 2 ? word & 0xffff0000u : word << 16);
+}
+
+template <class T, int Count>
+VF_DEVICE Packet<Count * sizeof(T)> pack(const float (&values)[Count]) {
+  Packet<Count * sizeof(T)> packet;
+  if constexpr (kSame<T, float>) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) packet.at[i] = float_bits(values[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) packet.at[i / 2] = narrow_pair<T>(values[i], values[smaller(i + 1, Count - 1)]);
+  }
+  return packet;
+}
+
+template <class T>
+VF_DEVICE float load_one(const char* from, bool wanted) {
+  return unpack<T>(load_global<sizeof(T)>(from, wanted), 0);
+}
+
+template <class T>
+VF_DEVICE void store_one(char* to, float value, bool wanted) {
+  const float values[] = {value};
+  store_global<sizeof(T)>(to, pack<T>(values), wanted);
+}
+
+// A float is the sum of two TF32 terms, to 22 bits. Term 0 alone is plain TF32 rounding.
+VF_DEVICE float tf32_term(float value, int term) {
+  const float leading = round_tf32(value);
+  return term == 0 ? leading : round_tf32(value - leading);
+}
+
+}  // namespace voxfuse

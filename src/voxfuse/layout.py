@@ -1,0 +1,61 @@
+"""Where the elements of a five-dimensional tensor lie, without the tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+from voxfuse.region import ELEMENT_BYTES, Order, Triple, triple
+
+CHANNEL, ROW, COLUMN = 1, 3, 4
+VECTOR_BYTES = 16
+_LONGEST_AXIS = 2**30  # coordinates are 32-bit, halo included
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    alignment: int = VECTOR_BYTES
+
+    @staticmethod
+    def strided(shape: Sequence[int], strides: Sequence[int], dtype: str, address: int = 0) -> "Layout":
+        """An axis of size 1 gets stride 0, so that it broadcasts."""
+        if max(shape) > _LONGEST_AXIS:
+            raise ValueError(f"voxfuse takes at most {_LONGEST_AXIS} elements along an axis, but got {list(shape)}")
+        significant = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+        return Layout(tuple(shape), significant, dtype, gcd(address, VECTOR_BYTES))
+
+    @staticmethod
+    def dense(shape: Sequence[int], order: Order, dtype: str) -> "Layout":
+        strides = [prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
+        return Layout.strided(shape, strides, dtype)
+
+    @property
+    def size(self) -> Triple:
+        return triple(self.shape[2:])
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @cached_property
+    def span(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @cached_property
+    def bytes(self) -> int:
+        """What reading every element once moves."""
+        return min(self.span, prod(self.shape)) * self.element_bytes
+
+    @property
+    def varies_in_space(self) -> bool:
+        return any(self.strides[2:])
+
+    def vector_length(self, axis: int) -> int:
+        """How many elements along `axis` one aligned access can move, wherever it starts on a multiple of them."""
+        if self.strides[axis] != 1:
+            return 1
+        others = self.strides[:axis] + self.strides[axis + 1 :]
+        return gcd(self.alignment // self.element_bytes, self.shape[axis], *others)

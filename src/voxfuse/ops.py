@@ -1,0 +1,209 @@
+"""The operators that PyTorch sees. On CPU tensors they run the emulator, so callers check `modes.obstacle` first.
+
+`forced` means that our kernel must run. Otherwise the planner may leave the work to PyTorch.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from voxfuse.execute import LoadedProgram, load_gradient, load_region
+from voxfuse.layout import VECTOR_BYTES, Layout
+from voxfuse.modes import DTYPE_NAMES, main_loop_override, tf32_terms
+from voxfuse.planner.problems import GradientProblem, RegionProblem
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, Convolution, Order, Region, read_region, triple
+
+aten = torch.ops.aten
+_CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
+_library = torch.library.Library("voxfuse", "DEF")
+_CACHED_CALLS = 4096
+
+# What a cached call depends on: shape, strides, dtype and alignment.
+Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, int]
+Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
+
+
+def _signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
+
+
+def _layout(signature: Signature) -> Layout:
+    shape, strides, dtype, address = signature
+    if len(shape) == 1:
+        shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
+    return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)
+
+
+def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    _library.impl(name, real, "CPU")
+    _library.impl(name, real, "CUDA")
+    torch.library.register_fake(f"voxfuse::{name}", fake, lib=_library)
+    return getattr(torch.ops.voxfuse, name).default
+
+
+def _empty_outputs(region: Region, input: Tensor, size: Sequence[int]) -> list[Tensor]:
+    return [
+        torch.empty_permuted(o.shape(input.shape[0], size), o.order, dtype=getattr(torch, o.dtype), device=input.device)
+        for o in region.outputs
+    ]
+
+
+# ---- A region: a convolution and its epilogue. Graphs call it after autograd, so it has no gradient. ----
+
+
+@lru_cache(_CACHED_CALLS)
+def _loaded_region(
+    text: str, size: tuple[int, ...], terms: int, device: torch.device, main_loop: str | None, *tensors: Signature
+) -> LoadedProgram | None:
+    input, weight, *operands = map(_layout, tensors)
+    problem = RegionProblem(read_region(text), input, tuple(operands), triple(size), terms)
+    return load_region(problem, weight, device, forced=True)
+
+
+def _fake_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
+    return _empty_outputs(read_region(text), input, size)
+
+
+def _run_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
+    outputs, tensors = _fake_region(text, input, weight, operands, size), (input, weight, *operands)
+    settings = (tf32_terms(input.dtype), input.device, main_loop_override())
+    if input.shape[0] and (program := _loaded_region(text, tuple(size), *settings, *map(_signature, tensors))):
+        program(*tensors, *outputs)
+    return outputs
+
+
+run_region = _register(
+    "run_region(str region, Tensor input, Tensor weight, Tensor[] operands, SymInt[] size) -> Tensor[]",
+    _run_region,
+    _fake_region,
+)
+
+
+# ---- A lone convolution, with the output size spelled out so that it also serves as the input gradient. ----
+
+
+def _output_order(input: Tensor, weight: Tensor) -> Order:
+    formats = map(suggest_memory_format, (input, weight))
+    return CHANNELS_LAST if torch.channels_last_3d in formats else DEFAULT_ORDER
+
+
+def _fake_convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], forced: bool, *geometry: Any
+) -> Tensor:
+    shape = (input.shape[0], Convolution.of_weight(weight.shape, *geometry).out_channels, *size)
+    return torch.empty_permuted(shape, _output_order(input, weight), dtype=input.dtype, device=input.device)
+
+
+@lru_cache(_CACHED_CALLS)
+def _loaded_convolution(
+    geometry: Geometry,
+    size: tuple[int, ...],
+    forced: bool,
+    terms: int,
+    device: torch.device,
+    main_loop: str | None,
+    *tensors: Signature,
+) -> tuple[LoadedProgram | None, tuple[int, ...], Order, Sequence[int] | None]:
+    input, weight, *bias = map(_layout, tensors)
+    convolution = Convolution.of_weight(weight.shape, *geometry)
+    order = _output_order(*(torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in tensors[:2]))
+    region = Region.plain(convolution, input.dtype, order, has_bias=bool(bias))
+    problem = RegionProblem(region, input, tuple(bias), triple(size), terms)
+    output_padding = convolution.output_padding(input.size, size)
+    program = load_region(problem, weight, device, forced or output_padding is None)
+    return program, problem.outputs[0].shape, order, output_padding
+
+
+def _convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], forced: bool, *geometry: Any
+) -> Tensor:
+    if not input.shape[0]:
+        return _fake_convolve(input, weight, bias, size, forced, *geometry)
+    stride, padding, dilation, transposed, groups = geometry
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    settings = (tuple(size), forced, tf32_terms(input.dtype), input.device, main_loop_override())
+    program, shape, order, output_padding = _loaded_convolution(
+        (tuple(stride), tuple(padding), tuple(dilation), transposed, groups), *settings, *map(_signature, tensors)
+    )
+    if program is None:
+        theirs: Tensor = aten.convolution(
+            input, weight, bias, stride, padding, dilation, transposed, output_padding, groups
+        )
+        return _with_strides_of(torch.empty_permuted(shape, order, device="meta"), theirs)
+    output = torch.empty_permuted(shape, order, dtype=input.dtype, device=input.device)
+    program(*tensors, output)
+    return output
+
+
+def _with_strides_of(promised: Tensor, result: Tensor) -> Tensor:
+    """PyTorch's own kernels choose their layout, but an operator must keep to its fake's."""
+    if result.stride() == promised.stride():
+        return result
+    return result.new_empty_strided(promised.shape, promised.stride()).copy_(result)
+
+
+convolve = _register(
+    f"convolve(Tensor input, Tensor weight, Tensor? bias, SymInt[] size, bool forced, {_CONVOLUTION}) -> Tensor",
+    _convolve,
+    _fake_convolve,
+)
+
+
+# ---- Gradients of the weight and the bias. The weight is passed for its layout alone. ----
+
+
+@lru_cache(_CACHED_CALLS)
+def _loaded_gradient(
+    convolution: Convolution, forced: bool, terms: int, device: torch.device, main_loop: str | None, *tensors: Signature
+) -> LoadedProgram | None:
+    input, weight, gradient = map(_layout, tensors)
+    forced = forced or convolution.output_padding(input.size, gradient.size) is None
+    return load_gradient(GradientProblem.of(convolution, input, gradient, terms), weight, device, forced)
+
+
+def _correlate(
+    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, convolution: Convolution, terms: int
+) -> Tensor:
+    if not input.shape[0]:
+        return torch.zeros_like(weight)
+    result = torch.empty_like(weight)
+    signatures = map(_signature, (input, result, gradient))
+    if program := _loaded_gradient(convolution, forced, terms, input.device, main_loop_override(), *signatures):
+        program(*((gradient, result, input) if convolution.transposed else (input, result, gradient)))
+        return result
+    *axes, groups = convolution.arguments
+    output_padding = convolution.output_padding(input.shape[2:], gradient.shape[2:])
+    theirs = aten.convolution_backward(
+        gradient, input, weight, None, *axes, output_padding, groups, (False, True, False)
+    )
+    return _with_strides_of(result, theirs[1])
+
+
+def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
+    convolution = Convolution.of_weight(weight.shape, *geometry)
+    return _correlate(input, gradient, weight, forced, convolution, tf32_terms(input.dtype))
+
+
+weight_gradient = _register(
+    f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, bool forced, {_CONVOLUTION}) -> Tensor",
+    _weight_gradient,
+    lambda input, gradient, weight, *_: torch.empty_like(weight),
+)
+
+
+def _bias_gradient(gradient: Tensor) -> Tensor:
+    """A bias is the weight of a pointwise convolution of ones. PyTorch never rounds this sum to TF32."""
+    samples, channels, *size = gradient.shape
+    ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
+    convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), transposed=False, groups=1)
+    return _correlate(ones, gradient, weight, True, convolution, 1 + (gradient.dtype == torch.float32)).view(channels)
+
+
+bias_gradient = _register(
+    "bias_gradient(Tensor gradient) -> Tensor", _bias_gradient, lambda gradient: gradient.new_empty(gradient.shape[1])
+)

@@ -1,0 +1,142 @@
+"""The convolution kernel as the planner sees it. Mirrors geometry.cuh, which explains the words."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from voxfuse.planner.gpu import Registers
+from voxfuse.planner.ports import Fragment, Port
+from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div
+from voxfuse.region import Region
+
+
+@dataclass(frozen=True)
+class Product:
+    """How channels and taps are arranged as matrices."""
+
+    depth: Axis
+    tile: Tile  # whose sites are still to be set
+    groups: int
+    group_outputs: int
+    bundled_groups: int
+    block_channels: int
+
+    @property
+    def slots(self) -> int:
+        return 1 if self.depth.gathered else self.depth.kernel
+
+    @property
+    def planes_per_step(self) -> int:
+        return 1 if self.depth.gathered else self.depth.stride
+
+    @property
+    def width(self) -> int:
+        return self.slots * self.block_channels
+
+    @property
+    def phases(self) -> int:
+        return self.tile.rows.phases * self.tile.columns.phases
+
+    @property
+    def bundle_outputs(self) -> int:
+        return self.bundled_groups * self.group_outputs
+
+    @cached_property
+    def parts(self) -> int:
+        return ceil_div(self.groups, self.bundled_groups) * ceil_div(self.bundle_outputs, self.block_channels)
+
+    @property
+    def passes(self) -> int:
+        """Two terms multiply three ways."""
+        return 1 if self.tile.terms == 1 else 3
+
+    def count(self, strands: int) -> int:
+        """The instructions of one m-tile in one pass over one slice."""
+        chunks = self.tile.chunks
+        return sum(
+            across if chunks * down == 1 and strands > 1 else ceil_div(chunks * down * across, 2)
+            for down in self.tile.rows.taps_by_phase
+            for across in self.tile.columns.taps_by_phase
+        )
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a block's sites are dealt to its consumer warpgroups, and theirs to m-tiles."""
+
+    flat_tiles: bool
+    tiles_down: int
+    tiles_across: int
+    consumers_down: int = 1
+    consumers_across: int = 1
+
+    @property
+    def tiles(self) -> int:
+        return self.tiles_down * self.tiles_across
+
+    @property
+    def consumers(self) -> int:
+        return self.consumers_down * self.consumers_across
+
+    @property
+    def site_rows(self) -> int:
+        return self.consumers_down * self.tiles_down * (1 if self.flat_tiles else 8)
+
+    @property
+    def site_columns(self) -> int:
+        return self.consumers_across * self.tiles_across * (64 if self.flat_tiles else 8)
+
+    def fragment(self, product: Product) -> Fragment:
+        half_lines, columns = (
+            self.tiles_down * product.tile.rows.phases,
+            self.tiles_across * product.tile.columns.phases,
+        )
+        return Fragment(self.flat_tiles, half_lines, columns, product.block_channels // 4)
+
+
+@dataclass(frozen=True)
+class ConvolveKernel:
+    """Everything that is fixed at compile time."""
+
+    region: Region
+    main_loop: str
+    product: Product
+    arrangement: Arrangement
+    tile: Tile
+    ports: tuple[Port, ...]
+    resident_weights: bool
+    stages: int
+    load_teams: int
+    registers: Registers
+    shared_bytes: int
+
+    @cached_property
+    def products(self) -> int:
+        return self.product.count(self.tile.strands)
+
+    @property
+    def slice_weight_bytes(self) -> int:
+        return slice_weight_bytes(self.product, self.products)
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.product.parts * self.tile.slices * self.slice_weight_bytes
+
+    def __str__(self) -> str:
+        tile, product = self.tile, self.product
+        axes = {"planes": product.depth, "rows": tile.rows, "columns": tile.columns}
+        gathered = [name for name, axis in axes.items() if axis.gathered]
+        details = [
+            f"{self.main_loop} 64x{product.width}",
+            f"{tile.site_rows}x{tile.site_columns} sites on {self.arrangement.consumers} warpgroups",
+            f"{product.block_channels} channels a block",
+            f"{self.stages} stages of {tile.chunks * tile.cell_channels} channels",
+            "weights resident" if self.resident_weights else "weights streamed",
+            *[f"{product.bundled_groups} groups bundled"] * (product.bundled_groups > 1),
+            *[f"taps gathered along {' and '.join(gathered)}"] * bool(gathered),
+            *["staged stores"] * any(port.kind == "StagedStore" for port in self.ports),
+        ]
+        return ", ".join(details)
+
+
+def slice_weight_bytes(product: Product, products: int) -> int:
+    return product.tile.terms * products * 2 * product.width * CELL_BYTES

@@ -1,0 +1,178 @@
+"""Lists the convolution kernels that can run a problem, and picks the one with the lowest estimate."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product as combinations
+
+from voxfuse.layout import COLUMN
+from voxfuse.planner import cost
+from voxfuse.planner.convolve import Arrangement, ConvolveKernel, Product, slice_weight_bytes
+from voxfuse.planner.gpu import Gpu, Registers
+from voxfuse.planner.ports import Epilogue
+from voxfuse.planner.problems import RegionProblem, Schedule
+from voxfuse.planner.tile import (
+    BARRIER_BYTES,
+    CELL_BYTES,
+    Axis,
+    Tile,
+    axes_of,
+    bundle_choices,
+    ceil_div,
+    even_shares,
+    gather_choices,
+    round_up,
+    tile_over,
+)
+
+_WIDEST_PRODUCT = 256
+_MOST_STAGES = 8
+_CONSUMER_BASE_REGISTERS = 36
+# The main loop is unrolled, and compile time grows with it.
+_MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
+_TILE_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (2, 4))
+_CONSUMER_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1))
+# What a kernel that is already compiled may lose, and still be taken over a new one.
+REUSE_ALLOWANCE = 2.0
+
+
+@dataclass(frozen=True)
+class ConvolvePlan:
+    kernel: ConvolveKernel
+    schedule: Schedule
+
+
+def _depth_choices(axis: Axis) -> list[bool]:
+    """Whether depth taps are gathered. Streaming needs every step to finish the same slots."""
+    slot_gap = axis.dilation if axis.kernel > 1 else 1
+    if (axis.transposed or axis.stride == 1) and axis.stride % slot_gap == 0:
+        return [False] if axis.kernel == 1 else [False, True]
+    return [True]
+
+
+def _products(problem: RegionProblem, last_resort: bool) -> Iterator[Product]:
+    convolution, one_part = problem.region.convolution, problem.region.reduces_channels
+    depths = _depth_choices(axes_of(convolution, (False, False, False))[0])
+    gatherings = [(depth, *rest) for depth in depths for rest in gather_choices(convolution)]
+    for gathered, bundled in combinations(
+        [(True, True, True)] if last_resort else gatherings,
+        [convolution.groups] if one_part else bundle_choices(convolution),
+    ):
+        depth, rows, columns = axes_of(convolution, gathered)
+        inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs
+        taps = depth.gathered_taps * rows.gathered_taps * columns.gathered_taps
+        cells = ceil_div(taps * inputs * problem.input.element_bytes, CELL_BYTES)
+        blocks = [round_up(outputs, 8)] if one_part else even_shares(outputs, (8, 16, 32, 48, 64, 96, 128, 256), 8)
+        for chunks, block_channels in combinations(even_shares(cells, (1, 2, 4, 8)), blocks):
+            axes = (depth if depth.gathered else Axis(), rows, columns)
+            tile = tile_over(problem.input, axes, inputs, chunks, problem.terms, problem.index)
+            product = Product(depth, tile, convolution.groups, convolution.group_outputs, bundled, block_channels)
+            if product.width <= _WIDEST_PRODUCT:
+                yield product
+
+
+def _consumer_registers(gpu: Gpu, product: Product, tiles: int, epilogue: Epilogue) -> int:
+    accumulators = tiles * product.phases * product.width // 2
+    # wgmma needs a spare m-tile to shift the slots through, or ptxas serialises it. mma.sync holds its operands.
+    spare = product.width // 2 * (product.slots > 1) if gpu.main_loop == "wgmma" else product.width // 4 + 16
+    return _CONSUMER_BASE_REGISTERS + accumulators * product.tile.terms + max(spare, 0) // 2 + epilogue.registers
+
+
+def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, int, int]:
+    """Whether the weights are resident, the stages, and the bytes of shared memory in all."""
+    weights = slice_weight_bytes(product, product.count(tile.strands))
+    room = gpu.shared_bytes - BARRIER_BYTES - scratch
+    resident = tile.slices * weights + min(3, tile.slices + 1) * tile.bytes <= room
+    fixed, stage = (tile.slices * weights, tile.bytes) if resident else (0, tile.bytes + weights)
+    stages = min(_MOST_STAGES, (room - fixed) // stage)
+    return resident, stages, BARRIER_BYTES + scratch + fixed + stages * stage
+
+
+def _kernel(
+    gpu: Gpu, product: Product, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
+) -> ConvolveKernel | None:
+    tile = replace(
+        product.tile,
+        site_rows=arrangement.site_rows,
+        site_columns=arrangement.site_columns,
+        interleave=arrangement.tiles_across,
+    )
+    resident, stages, shared_bytes = _ring(gpu, product, tile, arrangement.consumers * epilogue.scratch_bytes)
+    batch = tile.largest_batch(registers.loader)
+    if stages < 2 or batch < 1:
+        return None
+    teams = next((n for n in (4, 2) if n < stages and tile.entries_per_thread(n) <= batch), 1)
+    region, tile = epilogue.problem.region, tile.batched(teams, registers.loader)
+    return ConvolveKernel(
+        region,
+        gpu.main_loop,
+        product,
+        arrangement,
+        tile,
+        epilogue.ports,
+        resident,
+        stages,
+        teams,
+        registers,
+        shared_bytes,
+    )
+
+
+def _plans(problem: RegionProblem, gpu: Gpu, product: Product, may_spill: bool) -> Iterator[ConvolvePlan]:
+    outputs = zip(problem.region.outputs, problem.outputs, strict=True)
+    stagings = [False, True] if any(o.is_store and layout.strides[COLUMN] == 1 for o, layout in outputs) else [False]
+    wide_rows = problem.size[2] > 32 * product.tile.columns.phases
+    per_product = product.passes * (1 if gpu.main_loop == "wgmma" else product.width // 8)
+    for flat, shape, staged in combinations([False, True][: 1 + wide_rows], _TILE_SHAPES, stagings):
+        group = Arrangement(flat, *shape)
+        if group.tiles * product.phases * product.width // 2 > 256:
+            continue
+        fragment = group.fragment(product)
+        instructions = product.count(group.tiles_across) * group.tiles * per_product
+        if instructions > _MOST_INSTRUCTIONS[gpu.main_loop] or not all(map(fragment.holds, problem.region.windows)):
+            continue
+        epilogue = Epilogue(problem, fragment, product.bundle_outputs, staged)
+        needed = 0 if may_spill else _consumer_registers(gpu, product, group.tiles, epilogue)
+        for down, across in _CONSUMER_SHAPES[: 1 if may_spill else None]:
+            idle = (down - 1) * fragment.group_rows >= problem.size[1] or (
+                (across - 1) * fragment.group_columns >= problem.size[2]
+            )
+            registers = next((split for split in gpu.register_splits(down * across) if split.consumer >= needed), None)
+            if registers and not idle:
+                kernel = _kernel(gpu, product, Arrangement(flat, *shape, down, across), epilogue, registers)
+                if kernel:
+                    yield ConvolvePlan(kernel, cost.schedule(problem, gpu, kernel, epilogue))
+
+
+def candidates(problem: RegionProblem, gpu: Gpu) -> Iterator[ConvolvePlan]:
+    """Every plan that should fit in registers."""
+    for product in _products(problem, last_resort=False):
+        yield from _plans(problem, gpu, product, may_spill=False)
+
+
+def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
+    return any(candidates(problem, gpu))
+
+
+def _best(
+    problem: RegionProblem, gpu: Gpu, compiled: Collection[ConvolveKernel], last_resort: bool
+) -> ConvolvePlan | None:
+    best, lowest = None, float("inf")
+    bounded = [(cost.least_seconds(problem, gpu, product), product) for product in _products(problem, last_resort)]
+    for bound, product in sorted(bounded, key=lambda pair: pair[0]):
+        if bound >= lowest:
+            break
+        for plan in _plans(problem, gpu, product, may_spill=last_resort):
+            seconds = plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
+            if seconds < lowest:
+                best, lowest = plan, seconds
+    return best
+
+
+@lru_cache(maxsize=1024)
+def plan_region(problem: RegionProblem, gpu: Gpu, compiled: frozenset[ConvolveKernel] = frozenset()) -> ConvolvePlan:
+    """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
+    plan = _best(problem, gpu, compiled, last_resort=False) or _best(problem, gpu, compiled, last_resort=True)
+    if plan is None:
+        raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.region.convolution}")
+    return plan

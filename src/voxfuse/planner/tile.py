@@ -1,0 +1,191 @@
+"""A tile in shared memory and the loads that fill it. Mirrors tile.cuh, which explains the words."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from math import gcd
+
+from voxfuse.layout import CHANNEL, COLUMN, Layout
+from voxfuse.planner.gpu import SECTOR_BYTES, WARPGROUP
+from voxfuse.region import ELEMENT_BYTES, Convolution
+
+CELL_BYTES = 16
+BARRIER_BYTES = 256
+_LOAD_LATENCY = 900  # cycles, under load
+_LOADER_BASE_REGISTERS = 40
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def even_shares(total: int, limits: tuple[int, ...], unit: int = 1) -> list[int]:
+    """For each limit, the size of a piece when `total` is cut into as few even pieces as stay within it."""
+    return sorted({round_up(ceil_div(total, ceil_div(total, limit)), unit) for limit in limits})
+
+
+@dataclass(frozen=True)
+class Axis:
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+    transposed: bool = False
+    gathered: bool = False
+
+    @cached_property
+    def phases(self) -> int:
+        return self.stride if self.transposed and not self.gathered else 1
+
+    @cached_property
+    def entries_per_site(self) -> int:
+        return 1 if self.transposed or self.gathered else self.stride
+
+    @cached_property
+    def gathered_taps(self) -> int:
+        return self.kernel if self.gathered else 1
+
+    @cached_property
+    def taps_by_phase(self) -> list[int]:
+        phases = [
+            (tap * self.dilation - self.padding) % self.phases for tap in range(self.kernel // self.gathered_taps)
+        ]
+        return [phases.count(phase) for phase in range(self.phases)]
+
+    def entries(self, sites: int) -> int:
+        reach = 0 if self.gathered else (self.kernel - 1) * self.dilation
+        if self.transposed and not self.gathered:
+            reach = (reach - self.padding) // self.stride - (-self.padding // self.stride)
+        return (sites - 1) * self.entries_per_site + reach + 1
+
+
+def axes_of(convolution: Convolution, gathered: tuple[bool, bool, bool]) -> tuple[Axis, Axis, Axis]:
+    c = convolution
+    depth, rows, columns = (
+        Axis(c.kernel[i], c.stride[i], c.dilation[i], c.padding[i], c.transposed, gathered[i]) for i in range(3)
+    )
+    return depth, rows, columns
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Each field is a member of the kernel's tile spec."""
+
+    element: str
+    index: str
+    planes: Axis
+    rows: Axis
+    columns: Axis
+    channels: int
+    bundle_channels: int
+    chunks: int
+    terms: int
+    load_channels: int
+    load_lanes: int
+    skew: int
+    site_planes: int = 1
+    site_rows: int = 1
+    site_columns: int = 8
+    interleave: int = 1
+    load_batch: int = 1
+
+    @property
+    def cell_channels(self) -> int:
+        return CELL_BYTES // ELEMENT_BYTES[self.element]
+
+    @property
+    def gathered_taps(self) -> int:
+        return self.planes.gathered_taps * self.rows.gathered_taps * self.columns.gathered_taps
+
+    @cached_property
+    def slices(self) -> int:
+        return ceil_div(self.gathered_taps * self.bundle_channels, self.chunks * self.cell_channels)
+
+    @property
+    def strands(self) -> int:
+        return self.columns.entries_per_site * self.interleave
+
+    @cached_property
+    def entries(self) -> int:
+        row_cells = round_up(self.columns.entries(self.site_columns), self.strands)
+        return self.planes.entries(self.site_planes) * self.rows.entries(self.site_rows) * row_cells
+
+    @cached_property
+    def bytes(self) -> int:
+        return round_up(self.terms * self.chunks * (round_up(self.entries, 8) + self.skew), 8) * CELL_BYTES
+
+    @property
+    def loads_per_cell(self) -> int:
+        return self.cell_channels // self.load_channels
+
+    @property
+    def registers_per_entry(self) -> int:
+        """Each load in flight holds its data. Loads that are not neighbours also hold an address for a while."""
+        per_cell = max(4, self.loads_per_cell) + (self.loads_per_cell if self.gathered_taps > 1 else 1)
+        return self.chunks // self.load_lanes * per_cell
+
+    def entries_per_thread(self, teams: int) -> int:
+        return ceil_div(self.entries * self.load_lanes * teams, WARPGROUP)
+
+    def largest_batch(self, registers: int) -> int:
+        return (registers - _LOADER_BASE_REGISTERS) // self.registers_per_entry
+
+    def batched(self, teams: int, registers: int) -> "Tile":
+        return replace(
+            self, load_batch=even_shares(self.entries_per_thread(teams), (self.largest_batch(registers),))[0]
+        )
+
+    def fill_instructions(self, teams: int) -> float:
+        """That each thread of a team issues to fill the tile."""
+        per_load = 9 if self.gathered_taps > 1 else 2.5
+        rounding = (4, 13)[self.terms - 1] if self.element == "float32" else self.loads_per_cell // 8 * 4
+        per_entry = 16 + self.chunks // self.load_lanes * (self.loads_per_cell * per_load + rounding + 2)
+        return 40 + round_up(self.entries_per_thread(teams), self.load_batch) * per_entry
+
+    def fill_cycles(self, teams: int) -> float:
+        """From a team's first load to its last store. A lone warp issues every other cycle at best."""
+        batches = ceil_div(self.entries_per_thread(teams), self.load_batch)
+        return batches * _LOAD_LATENCY + 2 * self.fill_instructions(teams)
+
+    def requested_bytes(self, layout: Layout) -> float:
+        """What one fill asks of the L2 cache, which answers in whole sectors."""
+        element = ELEMENT_BYTES[self.element]
+        channels = self.gathered_taps * self.bundle_channels / self.slices
+        if layout.strides[CHANNEL] == 1 and self.bundle_channels < layout.strides[COLUMN]:
+            run = min(self.bundle_channels, self.chunks * self.cell_channels) * element
+            return self.entries * channels * element * round_up(run, SECTOR_BYTES) / run
+        run = self.columns.entries(self.site_columns) * element * max(1, layout.strides[COLUMN])
+        # Gathered taps read the same lines again, and find them in L1.
+        repeats = max(1.0, self.columns.gathered_taps / self.columns.stride)
+        return self.entries * channels * element * (1 + SECTOR_BYTES / run) / repeats
+
+
+@cache
+def tile_over(
+    layout: Layout, axes: tuple[Axis, Axis, Axis], bundle_channels: int, chunks: int, terms: int, index: str
+) -> Tile:
+    """A tile that reads `layout` with the widest loads it allows. Its sites and batches are still to be set."""
+    cell_channels = CELL_BYTES // layout.element_bytes
+    load_channels = gcd(layout.vector_length(CHANNEL), bundle_channels)
+    lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and bundle_channels > cell_channels else 1
+    channels = layout.shape[CHANNEL]
+    return Tile(
+        layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, load_channels, lanes, 8 // lanes % 8
+    )
+
+
+def bundle_choices(convolution: Convolution) -> list[int]:
+    """Narrow groups are bundled until they fill the matrix units, at the price of zeros off the diagonal."""
+    narrowest = min(convolution.group_inputs, convolution.group_outputs)
+    return sorted({max(1, min(convolution.groups, width // narrowest)) for width in (8, 16, 32)})
+
+
+def gather_choices(convolution: Convolution) -> list[tuple[bool, bool]]:
+    """Of rows and columns. Gathering pays where channels do not fill a cell, or where windows do not overlap."""
+    c = convolution
+    thin = c.in_channels <= 4 and not (c.transposed and max(c.stride) > 1)
+    rows, columns = (c.kernel[i] > 1 and (thin or (not c.transposed and c.kernel[i] <= c.stride[i])) for i in (1, 2))
+    return sorted({(False, False), (False, columns), (rows, columns)})

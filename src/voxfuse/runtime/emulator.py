@@ -1,0 +1,86 @@
+"""Builds kernel source with the host's C++ compiler and runs it on kernels/emulator/machine.cpp."""
+
+import ctypes
+import itertools
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from voxfuse.runtime.cache import cached_file
+from voxfuse.runtime.headers import with_headers
+from voxfuse.runtime.launch import Launch, Launcher
+
+_seeds = itertools.count()
+
+
+@cache
+def _compiler() -> tuple[list[str], str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise RuntimeError(
+            f"voxfuse's emulator needs a C++17 compiler, and did not find {command[0]}. Install g++, or set CXX."
+        )
+    return command, subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+
+
+def _library(source: str, optimisation: str, mode: int) -> ctypes.CDLL:
+    compiler, version = _compiler()
+    command, text = [*compiler, "-std=c++17", optimisation, "-shared", "-fPIC", "-x", "c++", "-"], with_headers(source)
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder) / "library.so"
+            result = subprocess.run([*command, "-o", library], input=text, capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise RuntimeError(f"{compiler[0]} could not compile a voxfuse kernel:\n{result.stderr}")
+            return library.read_bytes()
+
+    return ctypes.CDLL(str(cached_file((text, version, *command), ".so", build)), mode)
+
+
+@cache
+def _machine() -> ctypes.CDLL:
+    # Global, since each kernel's library finds the machine's functions in it.
+    machine = _library('#include "emulator/machine.cpp"\n', "-O2", ctypes.RTLD_GLOBAL)
+    machine.emulator_launch.restype = ctypes.c_char_p
+    return machine
+
+
+@cache
+def _kernels(source: str) -> ctypes.CDLL:
+    return _library('#include "emulator/ptx_twin.h"\n' + source, "-O0", ctypes.RTLD_LOCAL)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def load(source: str, launches: Sequence[Launch]) -> Launcher:
+    machine, kernels = _machine(), _kernels(source)
+
+    def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
+        spans = array("Q", itertools.chain.from_iterable(map(_span, tensors)))
+        for launch in launches:
+            fault = machine.emulator_launch(
+                kernels[launch.kernel],
+                ctypes.c_void_p(words.buffer_info()[0]),
+                launch.blocks,
+                launch.threads,
+                launch.shared_bytes,
+                ctypes.c_void_p(spans.buffer_info()[0]),
+                len(tensors),
+                next(_seeds),
+            )
+            if fault:
+                raise RuntimeError(f"voxfuse's emulator stopped {launch.kernel}: {fault.decode()}")
+
+    return launcher

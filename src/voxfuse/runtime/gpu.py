@@ -1,0 +1,66 @@
+"""Launches kernels through the driver API, on PyTorch's current stream and without synchronising."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from voxfuse.runtime.launch import Launch, Launcher
+from voxfuse.runtime.nvrtc import checked, cubin_of
+
+
+@cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    checked(driver.cuInit(0))
+    return driver
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return checked(_driver().cuDevicePrimaryCtxRetain(checked(_driver().cuDeviceGet(device))))
+
+
+@contextmanager
+def _bound(device: int) -> Iterator[None]:
+    checked(_driver().cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
+        checked(_driver().cuCtxPopCurrent())
+
+
+@cache
+def _module(source: str, architecture: str, device: int) -> Any:
+    return checked(_driver().cuModuleLoadData(cubin_of(source, architecture)))
+
+
+def _function(module: Any, launch: Launch) -> Any:
+    driver = _driver()
+    function = checked(driver.cuModuleGetFunction(module, launch.kernel.encode()))
+    shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(function, shared_limit, launch.shared_bytes))
+    return function
+
+
+def load(source: str, launches: Sequence[Launch], architecture: str, device: int) -> Launcher:
+    driver, context = _driver(), int(_primary_context(device))
+    with _bound(device):
+        module = _module(source, architecture, device)
+        calls = [(_function(module, x), x.blocks, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in launches]
+
+    def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
+        # A thread that has made no CUDA call yet has no context, and another device may be current.
+        if int(checked(driver.cuCtxGetCurrent())) != context:
+            with _bound(device):
+                return launcher(words, tensors)
+        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device))
+        parameters = array("Q", (words.buffer_info()[0],))
+        for call in calls:
+            checked(driver.cuLaunchKernel(*call, stream, parameters.buffer_info()[0], 0))
+
+    return launcher

@@ -1,0 +1,55 @@
+import contextlib
+import os
+
+import pytest
+import torch
+
+import voxfuse
+from voxfuse.execute import LoadedProgram
+
+
+def pytest_configure():
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the suite's many kernels out of the user's cache, unless one is named."""
+    os.environ.setdefault("VOXFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs the test on the emulator and on the GPU, with every convolution on our kernels."""
+    on_gpu = request.param == "cuda"
+    with voxfuse.strict(), contextlib.nullcontext() if on_gpu else voxfuse.emulate():
+        yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The programs that ran."""
+    programs, launch = [], LoadedProgram.__call__
+
+    def record(self, *tensors):
+        programs.append(self.program)
+        launch(self, *tensors)
+
+    monkeypatch.setattr(LoadedProgram, "__call__", record)
+    return programs
+
+
+@pytest.fixture
+def full_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")

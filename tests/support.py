@@ -1,0 +1,76 @@
+"""Random problems, and the float64 results to hold them against."""
+
+import copy
+import os
+
+import pytest
+import torch
+
+from voxfuse.region import Convolution
+
+# Relative L2 error of one convolution.
+TOLERANCES = {"ieee": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
+DTYPES = {"ieee": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def seeds(on_emulator, on_gpu):
+    """Parametrises `device` and `seed`. VOXFUSE_TEST_SCALE multiplies the counts, for a longer hunt."""
+    scale = int(os.environ.get("VOXFUSE_TEST_SCALE", "1"))
+    cases = [("cpu", seed) for seed in range(on_emulator * scale)]
+    cases += [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(on_gpu * scale)]
+    return pytest.mark.parametrize(("device", "seed"), cases, indirect=["device"])
+
+
+def relative_error(result, exact):
+    assert result.shape == exact.shape
+    assert exact.norm() > 0, "zeros would pass"
+    return ((result.detach().cpu().double() - exact.cpu()).norm() / exact.cpu().norm()).item()
+
+
+def use_precision(monkeypatch, precision):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee" if precision == "ieee" else "tf32")
+
+
+def in_float64(model):
+    return copy.deepcopy(model).cpu().double()
+
+
+def scattered(random, shape, dtype, device):
+    """Random values in a random layout: default, channels-last, permuted, or a slice at an odd offset."""
+    kind = random.choice(["default", "default", "channels-last", "channels-last", "permuted", "sliced"])
+    order = {"default": range(5), "channels-last": (0, 2, 3, 4, 1)}.get(kind) or random.sample(range(5), 5)
+    margin = kind == "sliced"
+    whole = torch.empty_permuted([n + margin for n in shape], tuple(order), dtype=dtype, device=device).normal_()
+    return whole[(slice(margin, None),) * 5]
+
+
+def random_convolution(random, largest=(6, 14, 40)):
+    """A convolution, an input size and an output size."""
+    groups = random.choice([1, 1, 1, 1, 2, 3, 12])
+    widths = [1, 1, 2] if groups > 3 else [1, 2, 3, 4, 7, 8, 9, 16, 24]
+    inputs, outputs = (groups * random.choice(widths + [45] * (groups == 1)) for _ in range(2))
+    kernel = [random.choice([1, 2, 3, 3, 3, 4, 5]) for _ in range(3)]
+    stride, dilation = ([random.choice([1, 1, 1, 2, 2, 3][:reach]) for _ in range(3)] for reach in (6, 4))
+    padding = [random.choice([0, 1, 1, 2, 3]) for _ in range(3)]
+    transposed = random.random() < 0.4
+    weight_shape = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
+    convolution = Convolution.of_weight((*weight_shape, *kernel), stride, padding, dilation, transposed, groups)
+    while True:
+        size = [random.randint(1, max(2, n // s) if transposed else n) for n, s in zip(largest, stride, strict=True)]
+        extra = [random.randrange(max(s, d)) * transposed for s, d in zip(stride, dilation, strict=True)]
+        output_size = tuple(n + more for n, more in zip(convolution.output_size(size), extra, strict=True))
+        if min(output_size) > 0 and reaches_input(convolution, size, output_size):
+            return convolution, tuple(size), output_size
+        largest = [n + 1 for n in largest]
+
+
+def reaches_input(convolution, size, output_size):
+    ones = torch.ones(1, convolution.in_channels, *size), torch.ones(convolution.weight_shape)
+    return exact_convolution(convolution, *ones, output_size).any()
+
+
+def exact_convolution(convolution, input, weight, output_size):
+    stride, padding, dilation, transposed, groups = convolution.arguments
+    extra = convolution.output_padding(input.shape[2:], output_size)
+    operands = input.cpu().double(), weight.cpu().double(), None
+    return torch.convolution(*operands, stride, padding, dilation, transposed, extra, groups)

@@ -1,0 +1,145 @@
+"""Every plan must be right, not only the one that the planner likes. These tests run plans picked at random."""
+
+from dataclasses import replace
+from random import Random
+
+import torch
+from support import (
+    DTYPES,
+    TOLERANCES,
+    exact_convolution,
+    random_convolution,
+    relative_error,
+    scattered,
+    seeds,
+)
+
+from voxfuse.codegen.convolve import region_program
+from voxfuse.codegen.correlate import gradient_program
+from voxfuse.execute import LoadedProgram
+from voxfuse.layout import Layout
+from voxfuse.modes import DTYPE_NAMES, gpu_of
+from voxfuse.planner import correlate, search
+from voxfuse.planner.problems import GradientProblem, RegionProblem
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Output, Region, Step
+
+REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": torch.amin}
+
+
+def layout_of(tensor):
+    return Layout.strided(tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], tensor.data_ptr())
+
+
+def random_gpu(random, device):
+    gpu = gpu_of(device)
+    return replace(gpu, main_loop=random.choice([gpu.main_loop, gpu.main_loop, "mma.sync"]))
+
+
+def with_random_index(random, problem):
+    problem.__dict__["index"] = random.choice(["int32", "int32", "int64"])
+    return problem
+
+
+def run_random_plan(random, problem, input, weight, operands):
+    gpu = random_gpu(random, input.device)
+    plan = random.choice([*search.candidates(problem, gpu), search.plan_region(problem, gpu)])
+    print(problem, plan.kernel, plan.schedule, sep="\n")
+    outputs = [
+        torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=input.device)
+        for output, layout in zip(problem.region.outputs, problem.outputs, strict=True)
+    ]
+    program = LoadedProgram(region_program(problem, plan, layout_of(weight)), input.device)
+    program(input, weight, *operands, *(output.fill_(torch.nan) for output in outputs))
+    return outputs
+
+
+def random_operands(random, device, largest):
+    precision = random.choice(list(TOLERANCES))
+    convolution, size, output_size = random_convolution(random, largest)
+    input = scattered(random, (random.randint(1, 3), convolution.in_channels, *size), DTYPES[precision], device)
+    weight = scattered(random, convolution.weight_shape, DTYPES[precision], device)
+    return precision, convolution, input, weight, output_size
+
+
+def largest_size(random, device):
+    return (12, 40, 150) if device.type == "cuda" else random.choice([(6, 20, 20), (4, 5, 80)])
+
+
+@seeds(on_emulator=40, on_gpu=300)
+def test_convolution(device, seed):
+    random = Random(seed)
+    precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
+    region = Region.plain(convolution, DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST]))
+    problem = with_random_index(random, RegionProblem(region, layout_of(input), (), size, 1 + (precision == "ieee")))
+    (output,) = run_random_plan(random, problem, input, weight, [])
+    assert relative_error(output, exact_convolution(convolution, input, weight, size)) < TOLERANCES[precision]
+
+
+def reduce_exactly(values, output):
+    if output.reduction == "Moments":
+        variance, mean = torch.var_mean(values, (2, 3, 4), correction=0, keepdim=True)
+        return torch.cat([mean, variance], 2)
+    if output.is_store:
+        return values
+    for axis, window in enumerate(output.window or (0, 0, 0), 2):
+        length = window or values.shape[axis]
+        values = REDUCTIONS[output.reduction](values.unfold(axis, length, length), -1)
+    return values
+
+
+@seeds(on_emulator=30, on_gpu=200)
+def test_epilogue_ports(device, seed):
+    """Adds a per-channel operand, multiplies by a full one, maybe reduces the channels, and writes two outputs."""
+    random = Random(1000 + seed)
+    precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
+    samples, channels, terms = input.shape[0], convolution.out_channels, 1 + (precision == "ieee")
+    shapes = [
+        (random.choice([1, samples]), channels, 1, 1, 1),
+        [random.choice([n, n, 1]) for n in (samples, channels, *size)],
+    ]
+    operands = [scattered(random, shape, random.choice([input.dtype, torch.float32]), device) for shape in shapes]
+    exact = (exact_convolution(convolution, input, weight, size) + operands[0].cpu()) * operands[1].cpu()
+    steps = [Step("convolution"), Step("operand"), Step("Add", (0, 1)), Step("operand"), Step("Multiply", (2, 3))]
+    if convolution.out_channels <= 32 and random.random() < 0.3:
+        steps.append(Step("channels", (4,), reduction=random.choice(list(REDUCTIONS))))
+        exact = REDUCTIONS[steps[-1].reduction](exact, 1, keepdim=True)
+
+    store = Output(
+        len(steps) - 1, exact.shape[1], DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST])
+    )
+    windows = [w for w in [(2, 2, 2), (1, 2, 4), (3, 1, 2), (4, 4, 4), WHOLE_DEPTH] if all(map(int.__le__, w, size))]
+    choices = [
+        store,
+        replace(store, reduction=random.choice(list(REDUCTIONS)), window=random.choice(windows)),
+        Output(store.step, store.channels, "float32", reduction=random.choice([*REDUCTIONS, "Moments", "Moments"])),
+    ]
+    outputs = random.sample(choices, random.randint(1, 2))
+    region = Region(convolution, tuple(steps), tuple(outputs))
+    problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, terms)
+    results = run_random_plan(random, with_random_index(random, problem), input, weight, operands)
+    for result, output in zip(results, outputs, strict=True):
+        # A sum of signed values is small, so its error is held against their size.
+        scale = reduce_exactly(exact.abs(), output).norm() if output.reduction in ("Sum", "Mean") else None
+        expected = reduce_exactly(exact, output)
+        assert (result.cpu() - expected).norm() / (scale or expected.norm()) < 2 * TOLERANCES[precision]
+
+
+@seeds(on_emulator=20, on_gpu=200)
+def test_weight_gradient(device, seed):
+    random = Random(2000 + seed)
+    largest = (12, 40, 70) if device.type == "cuda" else (5, 10, 20)
+    precision, convolution, input, weight, size = random_operands(random, device, largest)
+    gradient = scattered(random, (input.shape[0], convolution.out_channels, *size), input.dtype, device)
+    problem = GradientProblem.of(convolution, layout_of(input), layout_of(gradient), 1 + (precision == "ieee"))
+    gpu = gpu_of(device)
+    plan = random.choice(
+        [*correlate.candidates(with_random_index(random, problem), gpu), correlate.plan_gradient(problem, gpu)]
+    )
+    print(problem, plan.kernel, plan.schedule, sep="\n")
+    program = LoadedProgram(gradient_program(problem, plan, layout_of(weight)), device)
+
+    exact_weight = weight.cpu().double().requires_grad_()
+    exact_convolution(convolution, input, exact_weight, size).backward(gradient.cpu().double())
+    first, second = (gradient, input) if convolution.transposed else (input, gradient)
+    program(first, weight.fill_(torch.nan), second)
+    assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
