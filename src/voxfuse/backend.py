@@ -1,0 +1,99 @@
+"""The `torch.compile` backend. Our pass runs on the forward and backward graphs, and Inductor takes the rest."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx import Graph, GraphModule
+
+from voxfuse.graph.anchors import Settings
+from voxfuse.graph.decompositions import decompositions
+from voxfuse.graph.nodes import hint, value
+from voxfuse.graph.report import Decision
+from voxfuse.graph.rewrite import rewrite
+
+Compiled = Callable[..., Any]
+
+
+class _FusionPass(CustomGraphPass):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __call__(self, graph: Graph) -> None:
+        rewrite(graph, self._settings)
+
+    def uuid(self) -> bytes:
+        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
+        return get_hash_for_files(sources, extra=repr(self._settings))
+
+
+def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Compiled:
+    patches = {"post_grad_custom_pre_pass": _FusionPass(settings)}
+    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions())  # type: ignore[return-value]
+
+
+def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
+    """Inductor does this for its graphs. Fake strides are stale after the rules, so every output is checked as it runs."""
+    output = graph.output_node()
+    results = list(output.args[0])  # type: ignore[arg-type]
+    for index, (result, fake) in enumerate(zip(results, promised, strict=True)):
+        if isinstance(fake, torch.Tensor) and fake.dim() > 1 and result.op != "placeholder":
+            order = sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride(axis)))
+            with graph.inserting_before(output):
+                results[index] = graph.call_function(_in_order, (result, order))
+    output.args = (tuple(results),)
+
+
+def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
+    if strides == sorted(strides, reverse=True):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def compile_without_inductor(
+    module: GraphModule, inputs: Sequence[Any], settings: Settings, decisions: list[Decision] | None = None
+) -> Compiled:
+    """Runs the rest of each graph one operator at a time, which starts far sooner. Appends to `decisions`."""
+
+    def compile_one(aten_module: GraphModule, _: Sequence[Any]) -> Compiled:
+        graph = aten_module.graph
+        promised = [result and value(result) for result in graph.output_node().args[0]]  # type: ignore[union-attr]
+        view_to_reshape(aten_module)
+        ([] if decisions is None else decisions).extend(rewrite(graph, settings))
+        _restore_strides(graph, promised)
+        aten_module.recompile()
+        return make_boxed_func(aten_module.forward)
+
+    compiler = aot_autograd(
+        fw_compiler=compile_one, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
+    )
+    return compiler(module, inputs)  # type: ignore[no-any-return]
+
+
+def _recompile_if_changed(settings: Settings) -> None:
+    def add_check(builder: Any, guard: Any) -> None:
+        check = lambda _: Settings.current() == settings  # noqa: E731
+        builder.guard_manager.root.add_lambda_guard(check, [f"voxfuse's switches are {settings}"], guard.user_stack)
+
+    install_guard(GlobalStateSource().make_guard(add_check))
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
+    settings = Settings.current()
+    _recompile_if_changed(settings)
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    if any(isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu" for tensor in values):
+        return compile_with_inductor(module, inputs, settings)
+    if settings.emulate or settings.strict:
+        return compile_without_inductor(module, inputs, settings)
+    return module.forward

@@ -1,0 +1,1 @@
+"""Workloads, and the checking and timing of them beside PyTorch."""

@@ -1,0 +1,143 @@
+"""Grows a region from one convolution: which nodes its kernel takes over, and which values it writes."""
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from voxfuse.graph.anchors import Anchor
+from voxfuse.graph.canonical import is_canonical
+from voxfuse.graph.lineage import lies_on, reduces_channels
+from voxfuse.graph.nodes import all_ones, packet, padded_shape, same, shape, value
+from voxfuse.graph.vocabulary import (
+    DEPTH,
+    VOLUME,
+    inductor_can_fuse,
+    is_float,
+    is_pool,
+    read_constant,
+    read_pointwise,
+    read_pool,
+    read_reduction,
+)
+
+NEEDS_STATISTIC = "it needs a statistic of the whole output first"
+
+
+@dataclass
+class Draft:
+    anchor: Anchor
+    members: dict[Node, None] = field(default_factory=dict)  # values at every position, in the graph's order
+    reduced: dict[Node, Node] = field(default_factory=dict)  # pools and statistics, and the member that each reads
+    stored: list[Node] = field(default_factory=list)
+    refusals: dict[Node, str] = field(default_factory=dict)  # why a user of a member stays outside
+
+    def outside_users(self, member: Node) -> list[Node]:
+        return [user for user in member.users if user in self.refusals or user.op == "output"]
+
+    def costly(self) -> list[Node]:
+        """The nodes that take registers or restrict the tiling, in the graph's order."""
+        members = [node for node in self.members if node is not self.anchor.node]
+        with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
+        return sorted({*with_operands, *filter(reduces_channels, members), *self.reduced})
+
+
+def _is_graph_output(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+def _operand_refusal(operand: Node, anchor: Anchor, descendants: Collection[Node]) -> str | None:
+    if not is_float(operand) or value(operand).device != value(anchor.node).device:
+        return "an operand is not a float tensor on the same device"
+    is_volume = not all_ones(padded_shape(operand)[2:])
+    if operand in descendants:
+        return "an operand comes from outside the kernel but depends on it" if is_volume else NEEDS_STATISTIC
+    if is_volume and inductor_can_fuse(operand) and lies_on(operand, anchor) and all(map(inductor_can_fuse, operand.users)):
+        return "a full-size operand would have to be written to memory first"
+    return None
+
+
+def _pointwise_refusal(node: Node, draft: Draft, descendants: Collection[Node]) -> str | None:
+    variables = [other for other in node.all_input_nodes if read_constant(other) is None]
+    for operand in variables:
+        if operand not in draft.members and (refusal := _operand_refusal(operand, draft.anchor, descendants)):
+            return refusal
+    if not lies_on(node, draft.anchor) or not any(same(padded_shape(v)[1], shape(node)[1]) for v in variables):
+        return "it broadcasts the convolution's output to a larger shape"
+    return None
+
+
+def _reduction_refusal(node: Node, after_saved: Collection[Node]) -> str | None:
+    reduction = read_reduction(node)
+    assert reduction
+    if not is_canonical(node, reduction) or not (reduction.axes in (VOLUME, DEPTH) or reduces_channels(node)):
+        return "a kernel reduces only over the channels, the depth or the whole volume"
+    if reduction.kind in ("Max", "Min") and reduction.source in after_saved:
+        # The backward pass would recompute the input, and look for the elements that equal our result bit for bit.
+        return "its gradient needs the same rounding as the backward pass"
+    return None
+
+
+def _grow(draft: Draft, banned: Collection[Node]) -> None:
+    anchor = draft.anchor.node
+    descendants, after_saved = {anchor}, set[Node]()
+    draft.members[anchor], node = None, anchor
+    while (node := node.next).op != "output":
+        if descendants.isdisjoint(node.all_input_nodes):
+            continue
+        descendants.add(node)
+        sources = [other for other in node.all_input_nodes if other in draft.members]
+        if not sources or packet(node) is torch.ops.aten.sym_size:
+            continue
+        # A max pool hands its values on through getitem.
+        result = next((user for user in node.users if packet(user) is operator.getitem and user.args[1] == 0), node)
+        if result in banned:
+            refusal: str | None = "no tiling has the registers for it"
+        elif read_pointwise(node):
+            refusal = _pointwise_refusal(node, draft, descendants)
+        elif is_pool(node):
+            refusal = None if read_pool(result) else "its windows overlap or are padded, or its indices are needed"
+        else:
+            refusal = _reduction_refusal(node, after_saved) if read_reduction(node) else "kernels have no stage for it"
+
+        if refusal:
+            draft.refusals[node] = refusal
+        elif read_pointwise(node) or reduces_channels(node):
+            draft.members[node] = None
+            if any(source in after_saved or _is_graph_output(source) for source in sources):
+                after_saved.add(node)
+        else:
+            draft.reduced[result] = sources[0]
+
+
+def _is_worth_storing(member: Node) -> bool:
+    """A truth value cannot be stored, and a widened one is cheaper before the cast."""
+    call = read_pointwise(member)
+    widens = call and call.operation == "Cast" and value(call.arguments[0]).itemsize < value(member).itemsize
+    return is_float(member) and not widens
+
+
+def _choose_stores(draft: Draft) -> None:
+    """A member that is not stored stays in the graph for its outside users, and PyTorch computes it."""
+    wanted, left_in_graph = set(), set()
+    for member in reversed(draft.members):
+        if draft.outside_users(member) or not left_in_graph.isdisjoint(member.users):
+            (wanted if _is_worth_storing(member) else left_in_graph).add(member)
+
+    available = set()
+    for member in draft.members:
+        sources = [other for other in member.all_input_nodes if other in draft.members]
+        follows_stores = bool(sources) and available.issuperset(sources)
+        if member in wanted and not (follows_stores and all(map(inductor_can_fuse, draft.outside_users(member)))):
+            draft.stored.append(member)
+        if member in wanted or follows_stores:
+            available.add(member)
+
+
+def draft_region(anchor: Anchor, banned: Collection[Node] = ()) -> Draft:
+    draft = Draft(anchor)
+    _grow(draft, banned)
+    _choose_stores(draft)
+    return draft

@@ -1,0 +1,35 @@
+"""What the compiler decided about each convolution, and how to say it."""
+
+from dataclasses import dataclass
+
+from voxfuse.planner.correlate import CorrelatePlan
+from voxfuse.planner.problems import RegionProblem
+from voxfuse.planner.search import ConvolvePlan
+from voxfuse.region import Output
+
+
+def _describe(output: Output, shape: tuple[int, ...]) -> str:
+    if output.is_statistic:
+        what = "mean and variance" if output.reduction == "Moments" else output.reduction.lower()
+        return f"the {what} of each volume"
+    return f"{'x'.join(map(str, shape))} {output.dtype}" + " (pooled)" * bool(output.window)
+
+
+@dataclass(frozen=True)
+class Decision:
+    title: str
+    declined: str | None = None
+    plan: ConvolvePlan | CorrelatePlan | None = None
+    problem: RegionProblem | None = None
+    fused: tuple[str, ...] = ()
+    rules: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [("stays with PyTorch", self.declined or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
+        rows += [("fuses", ", ".join(self.fused)), ("rules", ", ".join(self.rules))]
+        if problem := self.problem:
+            outputs = zip(problem.region.outputs, problem.outputs, strict=True)
+            rows.append(("writes", ", ".join(_describe(output, layout.shape) for output, layout in outputs)))
+        rows += [("ends before", stop) for stop in self.stops]
+        return "\n".join([self.title, *(f"  {label}: {text}" for label, text in rows if text)])
