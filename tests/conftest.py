@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from support import use_precision
 
 import voxfuse
 from voxfuse.execute import LoadedProgram
@@ -27,6 +28,7 @@ def private_cache(tmp_path_factory):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    use_precision("tf32")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -51,5 +53,5 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
-def full_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def full_float32(fresh_state):
+    use_precision("ieee")

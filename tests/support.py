@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+import voxfuse
+from voxfuse.bench.accuracy import gradients, tensors_in, widened
 from voxfuse.region import Convolution
 
 # Relative L2 error of one convolution.
@@ -27,12 +29,29 @@ def relative_error(result, exact):
     return ((result.detach().cpu().double() - exact.cpu()).norm() / exact.cpu().norm()).item()
 
 
-def use_precision(monkeypatch, precision):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee" if precision == "ieee" else "tf32")
+def use_precision(precision):
+    torch.backends.cudnn.allow_tf32 = precision != "ieee"
 
 
-def in_float64(model):
-    return copy.deepcopy(model).cpu().double()
+def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, compiler=voxfuse.optimize):
+    """Outputs, gradients and buffers, each within `tolerance` or twice PyTorch's own error."""
+    inputs = [tensor.detach().requires_grad_(backward) for tensor in inputs]
+    runs = []
+    for module, arguments in (widened(model, inputs), (copy.deepcopy(model), inputs), (compiler(model), inputs)):
+        with torch.set_grad_enabled(backward):
+            outputs = tensors_in(module(*arguments))
+        found = gradients(module, arguments, outputs) if backward else []
+        # The gradient of a bias before a norm is zero but for rounding, so gradients are judged in two lumps.
+        lumps = [
+            torch.cat([g.flatten() for g in part]) for part in (found[: len(inputs)], found[len(inputs) :]) if part
+        ]
+        runs.append([*outputs, *lumps, *(buffer.double() for buffer in module.buffers())])
+    for index, (exact, theirs, ours) in enumerate(zip(*runs, strict=True)):
+        assert ours.dtype == theirs.dtype
+        if exact.any() or index == 0:
+            assert relative_error(ours, exact) <= max(tolerance, 2 * relative_error(theirs, exact)), f"result {index}"
+        else:
+            assert ours.abs().max() <= max(tolerance, 2 * theirs.abs().max())
 
 
 def scattered(random, shape, dtype, device):

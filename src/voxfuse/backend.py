@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule
 
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.decompositions import decompositions
-from voxfuse.graph.nodes import hint, value
+from voxfuse.graph.nodes import hint, results_of, value
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
 
@@ -42,12 +42,12 @@ def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: 
 
 
 def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
-    """Inductor does this for its graphs. Fake strides are stale after the rules, so every output is checked as it runs."""
+    """Inductor does this for its graphs. The rules leave fake strides stale, so each output is checked as it runs."""
     output = graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results = results_of(graph)
     for index, (result, fake) in enumerate(zip(results, promised, strict=True)):
         if isinstance(fake, torch.Tensor) and fake.dim() > 1 and result.op != "placeholder":
-            order = sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride(axis)))
+            order = sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride()[axis]))
             with graph.inserting_before(output):
                 results[index] = graph.call_function(_in_order, (result, order))
     output.args = (tuple(results),)
@@ -67,7 +67,7 @@ def compile_without_inductor(
 
     def compile_one(aten_module: GraphModule, _: Sequence[Any]) -> Compiled:
         graph = aten_module.graph
-        promised = [result and value(result) for result in graph.output_node().args[0]]  # type: ignore[union-attr]
+        promised = [result and value(result) for result in results_of(graph)]
         view_to_reshape(aten_module)
         ([] if decisions is None else decisions).extend(rewrite(graph, settings))
         _restore_strides(graph, promised)
@@ -77,7 +77,7 @@ def compile_without_inductor(
     compiler = aot_autograd(
         fw_compiler=compile_one, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
     )
-    return compiler(module, inputs)  # type: ignore[no-any-return]
+    return compiler(module, inputs)
 
 
 def _recompile_if_changed(settings: Settings) -> None:

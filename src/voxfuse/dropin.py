@@ -21,7 +21,9 @@ def _hashable(value: Any) -> Any:
 
 def _axes(value: Any, least: int) -> Triple | None:
     values = value if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, 3) or not all(isinstance(n, (Integral, torch.SymInt)) and n >= least for n in values):
+    if len(values) not in (1, 3) or not all(
+        isinstance(n, (Integral, torch.SymInt)) and int(n) >= least for n in values
+    ):
         return None
     return triple([int(n) for n in values])
 

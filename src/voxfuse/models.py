@@ -80,8 +80,8 @@ def decide(model: torch.nn.Module, inputs: Sequence[Any], assumed_gpu: Gpu | Non
 
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
-    zeros = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-    zeros.untyped_storage().fill_(0)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride(), strict=True) if size)
+    zeros = torch.zeros(span, dtype=fake.dtype, device=fake.device).as_strided(fake.shape, fake.stride())
     return zeros.requires_grad_().clone() if fake.requires_grad else zeros
 
 

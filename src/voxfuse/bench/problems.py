@@ -95,7 +95,8 @@ PROBLEMS = {
     "L2-13": Problem((16, 16, 32, 128, 128), lambda: [
         ConvTranspose3d(16, 64, 3, padding=1),
         Apply(lambda t, b: (t.mean(2, keepdim=True) + b).softmax(1).tanh() * 2, _channels(64))]),
-    "L2-20": Problem((16, 32, 16, 32, 32), lambda: [_upsample(32, 64, 1), Apply(_gated_by_itself, _channels(64))], _TINY),
+    "L2-20": Problem((16, 32, 16, 32, 32), lambda: [
+        _upsample(32, 64, 1), Apply(_gated_by_itself, _channels(64))], _TINY),
     "L2-26": Problem((128, 32, 16, 16, 16), lambda: [
         _upsample(32, 64, 1), Apply(lambda t: t * hardswish(t))], _TINY, second_input=True),
     "L2-27": Problem((1024, 3, 16, 32, 32), lambda: [
@@ -106,7 +107,8 @@ PROBLEMS = {
         AvgPool3d(2), _upsample(32, 64, 1),
         Apply(lambda t, s: t.clamp(0, 1).flatten(2).softmax(2).view(t.shape) * s, _channels(64))]),
     "L2-43": Problem((4, 32, 32, 128, 128), lambda: [
-        Conv3d(32, 64, 3, padding=1), MaxPool3d(2), Apply(lambda t: t.logsumexp(1, keepdim=True)), nn.ReLU()], (4, 5, 7)),
+        Conv3d(32, 64, 3, padding=1), MaxPool3d(2), Apply(lambda t: t.logsumexp(1, keepdim=True)), nn.ReLU()],
+        (4, 5, 7)),
     "L2-48": Problem((128, 3, 16, 64, 64), lambda: [
         Conv3d(3, 16, 3), Apply(lambda t, s, b: ((t * s).tanh() * b).sigmoid(), _channels(16), _channels(16))]),
     "L2-50": Problem((128, 3, 16, 32, 32), lambda: [
@@ -120,12 +122,16 @@ PROBLEMS = {
     "L2-77": Problem((16, 64, 16, 32, 32), lambda: [
         ConvTranspose3d(64, 128, 5), Apply(lambda t: t * 2), BatchNorm3d(128), AdaptiveAvgPool3d(1)], (1, 2, 3)),
     "L2-78": Problem((16, 32, 32, 32, 32), lambda: [
-        ConvTranspose3d(32, 64, 5, 2, 2), MaxPool3d(2), MaxPool3d(3), Apply(lambda t: t.sum(1, keepdim=True))], (4, 4, 7)),
-    "L2-83": Problem((128, 3, 16, 64, 64), lambda: _clamped_norm(0, 0), revealing_layers=lambda: _clamped_norm(0.5, -1)),
+        ConvTranspose3d(32, 64, 5, 2, 2), MaxPool3d(2), MaxPool3d(3), Apply(lambda t: t.sum(1, keepdim=True))],
+        (4, 4, 7)),
+    "L2-83": Problem((128, 3, 16, 64, 64), lambda: _clamped_norm(0, 0),
+        revealing_layers=lambda: _clamped_norm(0.5, -1)),
     "L2-90": Problem((128, 8, 16, 64, 64), lambda: [
         Conv3d(8, 64, 3), nn.LeakyReLU(0.2), Apply(lambda t, b: (t + b).clamp(-1, 1), _channels(64)), nn.GELU()]),
     "L2-96": Problem((128, 3, 16, 32, 32), lambda: [
-        _upsample(3, 16), Apply(lambda t: t * 0.5), MaxPool3d(2), AdaptiveAvgPool3d(1), Apply(lambda t: t.clamp(0, 1))]),
-    "L2-100": Problem((16, 64, 24, 48, 48), lambda: [_upsample(64, 128), Apply(lambda t: t.clamp(min=-1) / 2)], (2, 3, 4)),
+        _upsample(3, 16), Apply(lambda t: t * 0.5), MaxPool3d(2), AdaptiveAvgPool3d(1),
+        Apply(lambda t: t.clamp(0, 1))]),
+    "L2-100": Problem((16, 64, 24, 48, 48), lambda: [
+        _upsample(64, 128), Apply(lambda t: t.clamp(min=-1) / 2)], (2, 3, 4)),
 }
 # fmt: on

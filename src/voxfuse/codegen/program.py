@@ -1,7 +1,7 @@
 """What code generation returns, and the pieces of C++ that every kernel's source shares."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from textwrap import indent
 
 from voxfuse.planner.gpu import Registers
@@ -58,10 +58,7 @@ def struct(name: str, members: Mapping[str, Member]) -> str:
         elif isinstance(value, int):
             lines.append(f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};")
         elif isinstance(value, Axis):
-            flags = f"{value.transposed}, {value.gathered}".lower()
-            lines.append(
-                f"using {title}Spec = AxisSpec<{value.kernel}, {value.stride}, {value.dilation}, {value.padding}, {flags}>;"
-            )
+            lines.append(f"using {title}Spec = AxisSpec<{', '.join(map(str, astuple(value))).lower()}>;")
         else:
             lines.append(struct(f"{title}Spec", {field.name: getattr(value, field.name) for field in fields(value)}))
     return block(f"struct {name}", lines, "};")

@@ -55,7 +55,10 @@ def merge_pools(node: Node, build: Builder, lineage: Lineage) -> Node | None:
     inner = outer and len(outer.source.users) == 1 and read_pool(outer.source)
     if not outer or not inner or inner.kind != outer.kind or inner.source not in lineage:
         return None
-    window, anchor = triple([a * b for a, b in zip(inner.window, outer.window, strict=True)]), lineage.anchors[inner.source]
+    window, anchor = (
+        triple([a * b for a, b in zip(inner.window, outer.window, strict=True)]),
+        lineage.anchors[inner.source],
+    )
     output = Output(0, anchor.convolution.out_channels, "float32", reduction=inner.kind, window=window)
     problem = anchor.problem(Region(anchor.convolution, (Step("convolution"),), (output,)), (), lineage.settings)
     return emit_pool(build, inner.kind, inner.source, window) if can_fuse(problem, lineage.settings.gpu(node)) else None
@@ -65,7 +68,12 @@ def fold_scales(node: Node, build: Builder, lineage: Lineage) -> Node | None:
     """(y * a) * b = y * (a * b) for per-channel tensors, as in an eval-mode BatchNorm, and the same for sums."""
     inner = _affine_source(node, lineage)
     source = inner and len(inner.users) == 1 and _affine_source(inner, lineage)
-    if not inner or not source or inner.target is not node.target or node.target not in (aten.mul.Tensor, aten.add.Tensor):
+    if (
+        not inner
+        or not source
+        or inner.target is not node.target
+        or node.target not in (aten.mul.Tensor, aten.add.Tensor)
+    ):
         return None
     first, second = (
         next(argument for argument in call.args if argument is not x) for call, x in ((inner, source), (node, inner))

@@ -85,7 +85,7 @@ def sink_reshape(node: Node, build: Builder, lineage: Lineage) -> Node | None:
     after = shape(node)
     whole = [other for other in node.all_input_nodes if is_tensor(other) and same_shape(shape(other), after)]
     base = next((unreshaped(other) for other in whole if unreshaped(other) in lineage), None)
-    groups = base and _axis_groups(shape(base), after)
+    groups = None if base is None else _axis_groups(shape(base), after)
     if base is None or groups is None or same_shape(shape(base), after):
         return None
     before = shape(base)

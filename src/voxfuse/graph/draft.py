@@ -54,7 +54,12 @@ def _operand_refusal(operand: Node, anchor: Anchor, descendants: Collection[Node
     is_volume = not all_ones(padded_shape(operand)[2:])
     if operand in descendants:
         return "an operand comes from outside the kernel but depends on it" if is_volume else NEEDS_STATISTIC
-    if is_volume and inductor_can_fuse(operand) and lies_on(operand, anchor) and all(map(inductor_can_fuse, operand.users)):
+    if (
+        is_volume
+        and inductor_can_fuse(operand)
+        and lies_on(operand, anchor)
+        and all(map(inductor_can_fuse, operand.users))
+    ):
         return "a full-size operand would have to be written to memory first"
     return None
 
@@ -121,12 +126,12 @@ def _is_worth_storing(member: Node) -> bool:
 
 def _choose_stores(draft: Draft) -> None:
     """A member that is not stored stays in the graph for its outside users, and PyTorch computes it."""
-    wanted, left_in_graph = set(), set()
+    wanted, left_in_graph = set[Node](), set[Node]()
     for member in reversed(draft.members):
         if draft.outside_users(member) or not left_in_graph.isdisjoint(member.users):
             (wanted if _is_worth_storing(member) else left_in_graph).add(member)
 
-    available = set()
+    available = set[Node]()
     for member in draft.members:
         sources = [other for other in member.all_input_nodes if other in draft.members]
         follows_stores = bool(sources) and available.issuperset(sources)

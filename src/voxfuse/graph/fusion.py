@@ -32,7 +32,9 @@ def _largest_that_fits(anchor: Anchor, settings: Settings) -> Lowering:
 
 def _should_recompute(draft: Draft, settings: Settings) -> bool:
     """Whether the stores only wait for a statistic, and cost more than a second run of the convolution."""
-    waiting = [draft.refusals.get(user) == NEEDS_STATISTIC for node in draft.stored for user in draft.outside_users(node)]
+    waiting = [
+        draft.refusals.get(user) == NEEDS_STATISTIC for node in draft.stored for user in draft.outside_users(node)
+    ]
     if not draft.reduced or not waiting or not all(waiting) or not all(map(draft.outside_users, draft.stored)):
         return False
     gpu, storing = settings.gpu(draft.anchor.node), _problem(Lowering(draft), settings)
@@ -66,7 +68,9 @@ def fuse(anchor: Anchor, settings: Settings, rules: list[str]) -> Decision:
     gpu, lowering = settings.gpu(anchor.node), _largest_that_fits(anchor, settings)
     problem = _problem(lowering, settings)
     plan = plan_region(problem, gpu)
-    if not (anchor.forced or settings.forces(anchor.node)) and (reason := reason_to_decline(problem, plan.schedule, gpu)):
+    if not (anchor.forced or settings.forces(anchor.node)) and (
+        reason := reason_to_decline(problem, plan.schedule, gpu)
+    ):
         return Decision(name, declined=reason, rules=tuple(dict.fromkeys(rules)))
 
     if _should_recompute(lowering.draft, settings):
@@ -75,7 +79,9 @@ def fuse(anchor: Anchor, settings: Settings, rules: list[str]) -> Decision:
         problem = _problem(lowering, settings)
         plan = plan_region(problem, gpu)
     draft = lowering.draft
-    fused = sorted(node for node in (*draft.members.keys() & lowering.steps_of, *draft.reduced) if node is not anchor.node)
+    fused = sorted(
+        node for node in (*draft.members.keys() & lowering.steps_of, *draft.reduced) if node is not anchor.node
+    )
     decision = Decision(
         name,
         plan=plan,

@@ -51,7 +51,9 @@ class Lowering:
             step = self._add(Step("constant", constant=constant))
             return self._rounded(step, argument) if isinstance(argument, Node) else step
         if argument not in self.steps_of:
-            self.steps_of[argument] = self._compute(argument) if argument in self.draft.members else self._read(argument)
+            self.steps_of[argument] = (
+                self._compute(argument) if argument in self.draft.members else self._read(argument)
+            )
         # Whatever follows a stored value must see it as the rest of the graph does.
         step = self.steps_of[argument]
         return self._rounded(step, argument) if argument in self.draft.stored else step
@@ -102,6 +104,8 @@ class Lowering:
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
             result = outputs[output]
-            node.replace_all_uses_with(result if moment is None else build(aten.slice.Tensor, result, 2, moment, moment + 1))
+            node.replace_all_uses_with(
+                result if moment is None else build(aten.slice.Tensor, result, 2, moment, moment + 1)
+            )
         for node in self._results:
             erase_if_dead(node)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import Node, Proxy, map_arg
+from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
@@ -25,6 +25,10 @@ _INHERITED_META = ("original_aten", "stack_trace", "source_fn_stack", "nn_module
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def results_of(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def is_tensor(argument: Any) -> bool:

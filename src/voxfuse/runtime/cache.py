@@ -1,4 +1,4 @@
-"""Compiled code on disk. An entry ends with a digest of itself and appears by rename, so none is trusted half written."""
+"""Compiled code on disk. An entry ends with its own digest and appears by rename, so none is trusted half written."""
 
 import os
 import tempfile

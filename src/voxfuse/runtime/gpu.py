@@ -53,14 +53,18 @@ def load(source: str, launches: Sequence[Launch], architecture: str, device: int
         module = _module(source, architecture, device)
         calls = [(_function(module, x), x.blocks, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in launches]
 
-    def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
-        # A thread that has made no CUDA call yet has no context, and another device may be current.
-        if int(checked(driver.cuCtxGetCurrent())) != context:
-            with _bound(device):
-                return launcher(words, tensors)
+    def launch_all(words: "array[int]") -> None:
         stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device))
         parameters = array("Q", (words.buffer_info()[0],))
         for call in calls:
             checked(driver.cuLaunchKernel(*call, stream, parameters.buffer_info()[0], 0))
+
+    def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
+        # A thread that has made no CUDA call yet has no context, and another device may be current.
+        if int(checked(driver.cuCtxGetCurrent())) == context:
+            launch_all(words)
+        else:
+            with _bound(device):
+                launch_all(words)
 
     return launcher

@@ -1,0 +1,3 @@
+from voxfuse.cli import app
+
+app(prog_name="voxfuse")

@@ -1,0 +1,113 @@
+"""Turns the names that a user types into things to measure."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from voxfuse.bench.layers import LAYERS, LayerPass, on_voxfuse
+from voxfuse.bench.networks import NETWORKS, Network
+from voxfuse.bench.problems import CORE, PROBLEMS
+from voxfuse.model_file import ModelFile, UsageError
+from voxfuse.models import optimize
+
+_SMALL_SHAPE = {0: 2, 2: 8, 3: 12, 4: 12}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Callable[[], nn.Module]
+    inputs: Callable[[bool], list[Any]]  # small ones, if asked
+    checked_model: Callable[[], nn.Module] | None = None
+    is_layer: bool = False
+    trains: bool = False
+    exact_dtype: torch.dtype = torch.float64
+
+    def accelerated(self, model: nn.Module) -> nn.Module:
+        return on_voxfuse(model) if self.is_layer else optimize(model)
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[None]:
+        return torch.autocast(device.type, torch.float16, enabled=self.trains)
+
+
+def _accepts(model: nn.Module, inputs: list[Any]) -> bool:
+    try:
+        copy.deepcopy(model).to("meta")(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), inputs))
+    except (RuntimeError, ValueError, AssertionError):
+        return False
+    return True
+
+
+def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
+    """Cuts the volumes short along each axis where the model allows it, so that a CPU can run it."""
+    for axis, limit in _SMALL_SHAPE.items():
+        cut = [
+            x.narrow(axis, 0, min(limit, x.shape[axis])).clone() if isinstance(x, Tensor) and x.dim() == 5 else x
+            for x in inputs
+        ]
+        inputs = cut if _accepts(model, cut) else inputs
+    return inputs
+
+
+def file_workload(file: ModelFile) -> Workload:
+    return Workload(
+        file.path.name, file.model, lambda small: shrunk(file.model(), file.inputs()) if small else file.inputs()
+    )
+
+
+def _network_workload(name: str, network: Network) -> Workload:
+    dtype = torch.float32 if network.trains else torch.bfloat16
+
+    def model() -> nn.Module:
+        try:
+            return network.model().to(dtype)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"{name} needs {error.name}: install voxfuse with its `networks` extra") from error
+
+    def inputs(small: bool) -> list[Tensor]:
+        return [torch.randn(network.small_shape if small else network.shape, dtype=dtype)]
+
+    # In float64 a training step would not fit in the GPU's memory.
+    return Workload(name, model, inputs, trains=network.trains, exact_dtype=torch.float32)
+
+
+def _named() -> dict[str, list[Workload]]:
+    problems = {
+        name: [Workload(name, problem.model, problem.inputs, partial(problem.model, revealing=True))]
+        for name, problem in PROBLEMS.items()
+    }
+    layers = {
+        name: [
+            Workload(f"{name}:{which}", partial(LayerPass, layer.convolution, which), layer.inputs, is_layer=True)
+            for which in layer.passes
+        ]
+        for name, layer in LAYERS.items()
+    }
+    named = problems | layers | {name: [_network_workload(name, network)] for name, network in NETWORKS.items()}
+    groups = {"core": CORE, "problems": PROBLEMS, "layers": LAYERS, "networks": NETWORKS}
+    named |= {group: [workload for name in names for workload in named[name]] for group, names in groups.items()}
+    return named | {workload.name: [workload] for workload in named["layers"]}
+
+
+def find_workloads(names: Sequence[str]) -> list[Workload]:
+    named, found = _named(), []
+    for name in names:
+        if name in named:
+            found += named[name]
+        elif name.endswith(".py") or Path(name).exists():
+            file = ModelFile(Path(name))
+            file.defined("Model"), file.defined("get_inputs")
+            found.append(file_workload(file))
+        else:
+            similar = get_close_matches(name, named) or ["core", "problems", "layers", "networks"]
+            raise UsageError(f"{name} is neither a workload nor a file. Try {', '.join(similar)}.")
+    return found
