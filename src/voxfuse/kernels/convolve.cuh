@@ -91,7 +91,7 @@ VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
 template <class G, class MainLoop, class Epilogue, int Tensors>
 VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int thread) {
   const Sizes& sizes = arguments.sizes;
-  constexpr int kDownCells = G::kGroupRows * G::Rows::kEntriesPerSite * G::Input::kRowCells;
+  constexpr int kDownCells = G::kGroupRows * G::kDownCells;
   constexpr int kAcrossCells = G::kGroupColumns / G::kTilesAcross;
   const int own_cells = consumer / G::kConsumersAcross * kDownCells + consumer % G::kConsumersAcross * kAcrossCells;
   const MainLoop loop(consumer, thread);

@@ -52,7 +52,7 @@ struct Place {
   static constexpr int kHalfLines = G::kTilesDown * G::Rows::kPhases;
   static constexpr int kLines = 2 * kHalfLines;
   static constexpr int kColumns = G::kTilesAcross * G::Columns::kPhases;
-  static constexpr int kAdjacentLines = G::kFlatTiles ? kHalfLines : kLines;
+  static constexpr int kAdjacentLines = G::kWraps ? G::Rows::kPhases : G::kFlatTiles ? kHalfLines : kLines;
   static constexpr int kGroupRows = G::kGroupRows * G::Rows::kPhases;
   static constexpr int kGroupColumns = G::kGroupColumns * G::Columns::kPhases;
   using Values = Fragment<kLines, kColumns, G::kThreadChannels>;
@@ -75,11 +75,25 @@ struct Place {
   VF_DEVICE int column_in_group(int line, int column) const {
     return ((G::kFlatTiles ? 16 * warp() + line / kHalfLines * 8 : 0) + lane() / 4) * kColumns + column;
   }
-  VF_DEVICE int row(int line) const { return group_row() + row_in_group(line); }
-  VF_DEVICE int column(int line, int column) const { return group_column() + column_in_group(line, column); }
+
+  VF_DEVICE unsigned wrapped_site(int line) const {
+    const int m_tile = consumer * G::kTiles + line % kHalfLines / G::Rows::kPhases;
+    return 64 * m_tile + 16 * warp() + line / kHalfLines * 8 + lane() / 4;
+  }
+
+  VF_DEVICE int row(int line) const {
+    if constexpr (!G::kWraps) return group_row() + row_in_group(line);
+    return (item.site_row + wrapped_site(line) / G::Input::kRowCells) * G::Rows::kPhases + line % G::Rows::kPhases;
+  }
+  VF_DEVICE int column(int line, int column) const {
+    if constexpr (!G::kWraps) return group_column() + column_in_group(line, column);
+    return (item.site_column + wrapped_site(line) % G::Input::kRowCells) * kColumns + column;
+  }
 
   VF_DEVICE bool has_position(int line, int index) const {
-    return (row(line) < int(sizes.output.rows)) & (column(line, index) < int(sizes.output.columns));
+    const bool in_tile = !G::kWraps || ((wrapped_site(line) / G::Input::kRowCells < G::Input::kSiteRows) &
+                                        (wrapped_site(line) % G::Input::kRowCells < G::Input::kSiteColumns));
+    return in_tile & (row(line) < int(sizes.output.rows)) & (column(line, index) < int(sizes.output.columns));
   }
 
   static VF_DEVICE int part_channel() {

@@ -41,14 +41,18 @@ struct Geometry : Config {
   static constexpr int kThreadChannels = C::kBlockChannels / 4;
 
   // ---- Sites. An m-tile is 8 x 8 or 1 x 64. A warpgroup's m-tiles are interleaved site by site, which
-  // gives each thread a solid block of outputs to pool or to store as vectors. ----
+  // gives each thread a solid block of outputs to pool or to store as vectors. With a `kPitch`, m-tiles instead
+  // *wrap* from row to row, halo and all, which wastes less on sizes just past a multiple of 8. ----
+  static constexpr bool kWraps = C::kPitch > 0;
+  static_assert(!kWraps || (C::kPitch == Input::kRowCells && C::kFlatTiles && Rows::kEntriesPerSite * Input::kStrands == 1));
+  static constexpr int kDownCells = kWraps ? 64 : Rows::kEntriesPerSite * Input::kRowCells;  // to the m-tile below
   static constexpr int kTiles = C::kTilesDown * C::kTilesAcross;
   static constexpr int kGroupRows = (C::kFlatTiles ? 1 : 8) * C::kTilesDown;
   static constexpr int kGroupColumns = (C::kFlatTiles ? 64 : 8) * C::kTilesAcross;
   static constexpr int kConsumers = C::kConsumersDown * C::kConsumersAcross;
   static constexpr int kPhases = Rows::kPhases * Columns::kPhases;
   static constexpr int kWidth = Depth::kSlots * C::kBlockChannels;  // N of the matrix product
-  static constexpr int kOctetCells = C::kFlatTiles ? 8 : C::kTilesDown * Rows::kEntriesPerSite * Input::kRowCells;
+  static constexpr int kOctetCells = C::kFlatTiles ? 8 : C::kTilesDown * kDownCells;
 
   // ---- Products. One instruction sums two units, and the second must lie above the first. Units from the
   // two halves of the list do, unless they share a row that is dealt into strands. ----

@@ -36,9 +36,9 @@ VF_DEVICE void for_each_product(const Body& body) {
     constexpr int kWeightCell = (kPass == 1 ? kWeightCells : 0) + G::products_before(kPhase) * 2 * G::kWidth;
     unroll<G::products_in(kPhase) * G::kTiles>([&](auto inner) {
       constexpr int kProduct = inner.value / G::kTiles, kTile = inner.value % G::kTiles;
-      constexpr int kRow = kTile / G::kTilesAcross, kColumn = kTile % G::kTilesAcross;
-      constexpr int kFirst = kInputCell + G::Input::cell_of(0, kRow, kColumn, G::unit_of(kPhase, kProduct, 0));
-      constexpr int kSecond = kInputCell + G::Input::cell_of(0, kRow, kColumn, G::unit_of(kPhase, kProduct, 1));
+      constexpr int kRowCell = kInputCell + kTile / G::kTilesAcross * G::kDownCells, kColumn = kTile % G::kTilesAcross;
+      constexpr int kFirst = kRowCell + G::Input::cell_of(0, 0, kColumn, G::unit_of(kPhase, kProduct, 0));
+      constexpr int kSecond = kRowCell + G::Input::cell_of(0, 0, kColumn, G::unit_of(kPhase, kProduct, 1));
       static_assert(kFirst <= kSecond);
       body(kTile, kPhase, Product{kFirst, kSecond, kWeightCell + kProduct * 2 * G::kWidth}, kPass + kProduct == 0);
     });

@@ -11,7 +11,7 @@ struct Pool : Port {
   using P = Place<G>;
   static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
   static_assert(P::kAdjacentLines % Rows == 0 && P::kColumns % kOwnColumns == 0);
-  static_assert(Columns % kOwnColumns == 0 && 8 % kQuads == 0);
+  static_assert(Columns % kOwnColumns == 0 && (G::kWraps ? 1 : 8) % kQuads == 0);
   Fragment<P::kLines / Rows, P::kColumns / kOwnColumns, Channels> windows;
 
   VF_DEVICE void begin(const P&) {
@@ -31,6 +31,7 @@ struct Pool : Port {
       const unsigned y = place.row(line * Rows), x = place.column(line * Rows, column * kOwnColumns);
       const bool wanted = (x % Columns == 0) & (y + Rows <= unsigned(place.sizes.output.rows)) &
                           (x + Columns <= unsigned(place.sizes.output.columns)) &
+                          (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns)) &
                           place.template owns_channel<Channels>(channel);
       const auto offset = offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Channels>(channel),
                                                        Planes ? place.plane / planes : 0, y / Rows, x / Columns);

@@ -11,6 +11,7 @@ template <class G, class T, bool WholeRows>
 struct StagedStore : Port {
   using P = Place<G>;
   using Index = typename G::Index;
+  static_assert(!G::kWraps);
   static constexpr int kChannelFloats = round_up(P::kGroupRows * P::kGroupColumns, kWarp);
   static constexpr int kQuadLaneFloats = G::kThreadChannels * kChannelFloats + kWarp;
   static constexpr int kScratchBytes = 4 * kQuadLaneFloats * sizeof(float);

@@ -81,11 +81,11 @@ struct Summarise : Port {
 
   template <class Values>
   VF_DEVICE void write(const Place<G>& place, const Values& values) {
-    // A thread that has any position has its first one.
+    // Unless its sites wrap, a thread that has any position has its first one.
     Fragment<Values::kLines, Values::kColumns, 1>::for_each([&](int line, int column, int) {
       if (!place.has_position(line, column)) return;
 #pragma unroll
-      for (int i = 0; i < Channels; ++i) channels[i].take(values(line, column, i), line + column == 0, count);
+      for (int i = 0; i < Channels; ++i) channels[i].take(values(line, column, i), (G::kWraps || line == 0) && column == 0, count);
       count += 1;
     });
   }

@@ -1,11 +1,11 @@
 """The convolution kernel as the planner sees it. Mirrors geometry.cuh, which explains the words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from voxfuse.planner.gpu import Registers
 from voxfuse.planner.ports import Fragment, Port
-from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div
+from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div, round_up
 from voxfuse.region import Region
 
 
@@ -68,6 +68,7 @@ class Arrangement:
     tiles_across: int
     consumers_down: int = 1
     consumers_across: int = 1
+    pitch: int = 0  # the cells in a row, if flat tiles wrap from row to row
 
     @property
     def tiles(self) -> int:
@@ -77,20 +78,21 @@ class Arrangement:
     def consumers(self) -> int:
         return self.consumers_down * self.consumers_across
 
-    @property
-    def site_rows(self) -> int:
-        return self.consumers_down * self.tiles_down * (1 if self.flat_tiles else 8)
-
-    @property
-    def site_columns(self) -> int:
-        return self.consumers_across * self.tiles_across * (64 if self.flat_tiles else 8)
+    def sized(self, tile: Tile) -> Tile:
+        down, across = self.consumers_down * self.tiles_down, self.consumers_across * self.tiles_across
+        if not self.pitch:
+            rows, columns = (down, 64 * across) if self.flat_tiles else (8 * down, 8 * across)
+            return replace(tile, site_rows=rows, site_columns=columns, interleave=self.tiles_across)
+        # The sites past the last whole row are multiplied too, so the cells that they read must exist.
+        rows, spare = divmod(64 * down + tile.columns.halo, self.pitch)
+        columns = self.pitch - tile.columns.halo
+        return replace(tile, site_rows=rows, site_columns=columns, skew=tile.skew + round_up(spare, 8))
 
     def fragment(self, product: Product) -> Fragment:
-        half_lines, columns = (
-            self.tiles_down * product.tile.rows.phases,
-            self.tiles_across * product.tile.columns.phases,
+        down, across, channels = product.tile.rows.phases, product.tile.columns.phases, product.block_channels // 4
+        return Fragment(
+            self.flat_tiles, self.tiles_down * down, self.tiles_across * across, channels, down * bool(self.pitch)
         )
-        return Fragment(self.flat_tiles, half_lines, columns, product.block_channels // 4)
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,10 @@ class ConvolveKernel:
         tile, product = self.tile, self.product
         axes = {"planes": product.depth, "rows": tile.rows, "columns": tile.columns}
         gathered = [name for name, axis in axes.items() if axis.gathered]
+        sites, consumers = "wrapped sites" if self.arrangement.pitch else "sites", self.arrangement.consumers
         details = [
             f"{self.main_loop} 64x{product.width}",
-            f"{tile.site_rows}x{tile.site_columns} sites on {self.arrangement.consumers} warpgroups",
+            f"{tile.site_rows}x{tile.site_columns} {sites} on {consumers} warpgroup{'s' * (consumers > 1)}",
             f"{product.block_channels} channels a block",
             f"{self.stages} stages of {tile.chunks * tile.cell_channels} channels",
             "weights resident" if self.resident_weights else "weights streamed",

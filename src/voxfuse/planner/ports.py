@@ -26,6 +26,7 @@ class Fragment:
     half_lines: int
     columns: int
     channels: int
+    wraps_after: int = 0  # lines, if its sites wrap
 
     @property
     def positions(self) -> int:
@@ -44,6 +45,8 @@ class Fragment:
 
     def holds(self, window: Triple) -> bool:
         _, rows, columns = window
+        if self.wraps_after:
+            return self.wraps_after % rows == 0 and self.columns % columns == 0
         in_lines = self.half_lines * (1 if self.flat else 2) % rows == 0
         return in_lines and (self.columns % columns == 0 or columns in (self.columns * quads for quads in (2, 4, 8)))
 
@@ -103,6 +106,7 @@ class Epilogue:
         """What the ports keep through the main loop, and what the arithmetic needs beside the accumulators."""
         problem, fragment = self.problem, self.fragment
         total = fragment.values(True) * (2 if problem.region.reduces_channels else 1) // 2
+        total += 4 * fragment.half_lines * bool(fragment.wraps_after)
         for port, output in zip(self.ports, [None] * len(problem.operands) + [*problem.region.outputs], strict=True):
             channels = fragment.channels if port.wide else 1
             if output and output.window:
@@ -146,5 +150,5 @@ class Epilogue:
             run = extent = prod((columns, element, fragment.group_rows if port.whole_rows else 1))
         else:
             run, extent = 8 * port.run_columns * element, 8 * fragment.columns * element
-        misaligned = layout.strides[ROW] * element % SECTOR_BYTES != 0
+        misaligned = bool(fragment.wraps_after or layout.strides[ROW] * element % SECTOR_BYTES)
         return (round_up(extent, SECTOR_BYTES) + SECTOR_BYTES * misaligned) / run

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from itertools import product as combinations
 
 from voxfuse.layout import COLUMN
@@ -91,12 +92,7 @@ def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, i
 def _kernel(
     gpu: Gpu, product: Product, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
 ) -> ConvolveKernel | None:
-    tile = replace(
-        product.tile,
-        site_rows=arrangement.site_rows,
-        site_columns=arrangement.site_columns,
-        interleave=arrangement.tiles_across,
-    )
+    tile = arrangement.sized(product.tile)
     resident, stages, shared_bytes = _ring(gpu, product, tile, arrangement.consumers * epilogue.scratch_bytes)
     batch = tile.largest_batch(registers.loader)
     if stages < 2 or batch < 1:
@@ -118,13 +114,36 @@ def _kernel(
     )
 
 
-def _plans(problem: RegionProblem, gpu: Gpu, product: Product, may_spill: bool) -> Iterator[ConvolvePlan]:
+def _groups(problem: RegionProblem, product: Product, may_wrap: bool) -> Iterator[tuple[Arrangement, bool]]:
+    """The m-tiles of one warpgroup, and whether it stages its stores."""
     outputs = zip(problem.region.outputs, problem.outputs, strict=True)
     stagings = [False, True] if any(o.is_store and layout.strides[COLUMN] == 1 for o, layout in outputs) else [False]
-    wide_rows = problem.size[2] > 32 * product.tile.columns.phases
+    rows, columns = product.tile.rows, product.tile.columns
+    sites_across = ceil_div(problem.size[2], columns.phases)
+    for flat, shape, staged in combinations([False, True][: 1 + (sites_across > 32)], _TILE_SHAPES, stagings):
+        yield Arrangement(flat, *shape), staged
+    if may_wrap and rows.entries_per_site == columns.entries_per_site == 1 and sites_across % 16:
+        for tiles, width in combinations((1, 2, 3, 4), even_shares(sites_across, (20, 40, 80))):
+            yield Arrangement(True, tiles, 1, pitch=width + columns.halo), False
+
+
+def _blocks(problem: RegionProblem, product: Product, group: Arrangement) -> Iterator[Arrangement]:
+    """Several such warpgroups side by side, none of them idle."""
+    fragment, (_, rows, columns) = group.fragment(product), problem.size
+    for down, across in _CONSUMER_SHAPES:
+        if group.pitch:
+            fits = across == 1 and 64 * group.tiles * down >= group.pitch
+        else:
+            fits = (down - 1) * fragment.group_rows < rows and (across - 1) * fragment.group_columns < columns
+        if fits:
+            yield replace(group, consumers_down=down, consumers_across=across)
+
+
+def _plans(
+    problem: RegionProblem, gpu: Gpu, product: Product, may_spill: bool = False, may_wrap: bool = True
+) -> Iterator[ConvolvePlan]:
     per_product = product.passes * (1 if gpu.main_loop == "wgmma" else product.width // 8)
-    for flat, shape, staged in combinations([False, True][: 1 + wide_rows], _TILE_SHAPES, stagings):
-        group = Arrangement(flat, *shape)
+    for group, staged in _groups(problem, product, may_wrap):
         if group.tiles * product.phases * product.width // 2 > 256:
             continue
         fragment = group.fragment(product)
@@ -133,21 +152,17 @@ def _plans(problem: RegionProblem, gpu: Gpu, product: Product, may_spill: bool) 
             continue
         epilogue = Epilogue(problem, fragment, product.bundle_outputs, staged)
         needed = 0 if may_spill else _consumer_registers(gpu, product, group.tiles, epilogue)
-        for down, across in _CONSUMER_SHAPES[: 1 if may_spill else None]:
-            idle = (down - 1) * fragment.group_rows >= problem.size[1] or (
-                (across - 1) * fragment.group_columns >= problem.size[2]
-            )
-            registers = next((split for split in gpu.register_splits(down * across) if split.consumer >= needed), None)
-            if registers and not idle:
-                kernel = _kernel(gpu, product, Arrangement(flat, *shape, down, across), epilogue, registers)
-                if kernel:
-                    yield ConvolvePlan(kernel, cost.schedule(problem, gpu, kernel, epilogue))
+        for arrangement in islice(_blocks(problem, product, group), 1 if may_spill else None):
+            splits = gpu.register_splits(arrangement.consumers)
+            registers = next((split for split in splits if split.consumer >= needed), None)
+            if registers and (kernel := _kernel(gpu, product, arrangement, epilogue, registers)):
+                yield ConvolvePlan(kernel, cost.schedule(problem, gpu, kernel, epilogue))
 
 
 def candidates(problem: RegionProblem, gpu: Gpu) -> Iterator[ConvolvePlan]:
     """Every plan that should fit in registers."""
     for product in _products(problem, last_resort=False):
-        yield from _plans(problem, gpu, product, may_spill=False)
+        yield from _plans(problem, gpu, product)
 
 
 def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
@@ -162,7 +177,8 @@ def _best(
     for bound, product in sorted(bounded, key=lambda pair: pair[0]):
         if bound >= lowest:
             break
-        for plan in _plans(problem, gpu, product, may_spill=last_resort):
+        # A wrapping kernel suits one width, so it is no use where sizes keep changing.
+        for plan in _plans(problem, gpu, product, may_spill=last_resort, may_wrap=not (compiled or last_resort)):
             seconds = plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
             if seconds < lowest:
                 best, lowest = plan, seconds

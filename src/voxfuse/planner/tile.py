@@ -55,11 +55,15 @@ class Axis:
         ]
         return [phases.count(phase) for phase in range(self.phases)]
 
-    def entries(self, sites: int) -> int:
+    @cached_property
+    def halo(self) -> int:
         reach = 0 if self.gathered else (self.kernel - 1) * self.dilation
         if self.transposed and not self.gathered:
-            reach = (reach - self.padding) // self.stride - (-self.padding // self.stride)
-        return (sites - 1) * self.entries_per_site + reach + 1
+            return (reach - self.padding) // self.stride - (-self.padding // self.stride)
+        return reach
+
+    def entries(self, sites: int) -> int:
+        return (sites - 1) * self.entries_per_site + self.halo + 1
 
 
 def axes_of(convolution: Convolution, gathered: tuple[bool, bool, bool]) -> tuple[Axis, Axis, Axis]:

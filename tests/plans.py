@@ -1,0 +1,46 @@
+"""The plans that the benchmark's workloads get at full size. Needs no GPU."""
+
+import torch
+
+from voxfuse.bench.layers import LAYERS
+from voxfuse.bench.problems import PROBLEMS
+from voxfuse.codegen.convolve import region_program
+from voxfuse.codegen.correlate import gradient_program
+from voxfuse.layout import Layout
+from voxfuse.models import decide
+from voxfuse.planner.correlate import plan_gradient
+from voxfuse.planner.problems import GradientProblem, RegionProblem
+from voxfuse.planner.search import plan_region
+from voxfuse.region import DEFAULT_ORDER, Region
+
+LAYER_PASSES = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
+
+
+def layer_problem(name, which, order):
+    layer = LAYERS[name]
+    convolution = layer.convolution
+    shapes = layer.shape, (layer.shape[0], layer.out_channels, *convolution.output_size(layer.shape[2:]))
+    input, output = (Layout.dense(shape, order, "bfloat16") for shape in shapes)
+    if which == "weight-gradient":
+        return GradientProblem.of(convolution, input, output, 1)
+    if which == "input-gradient":
+        convolution, input, output = convolution.adjoint(), output, input
+    return RegionProblem(Region.plain(convolution, "bfloat16", order), input, (), output.size, 1)
+
+
+def problem_decisions(name, gpu):
+    with torch.device("meta"):
+        shapes = [tensor.shape for tensor in PROBLEMS[name].inputs()]
+    with torch.no_grad():
+        return decide(PROBLEMS[name].model(), [torch.empty(shape) for shape in shapes], gpu)
+
+
+def plan_of(problem, gpu):
+    return (plan_gradient if isinstance(problem, GradientProblem) else plan_region)(problem, gpu)
+
+
+def program_of(problem, plan):
+    is_gradient = isinstance(problem, GradientProblem)
+    convolution = problem.convolution if is_gradient else problem.region.convolution
+    weight = Layout.dense(convolution.weight_shape, DEFAULT_ORDER, problem.input.dtype)
+    return (gradient_program if is_gradient else region_program)(problem, plan, weight)
