@@ -2,6 +2,8 @@
 
 import copy
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -23,6 +25,19 @@ def seeds(on_emulator, on_gpu):
     return pytest.mark.parametrize(("device", "seed"), cases, indirect=["device"])
 
 
+def start_python(*arguments, **environment):
+    """A new process that imports this copy of voxfuse."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_python(*arguments, **environment):
+    process = start_python(*arguments, **environment)
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
 def relative_error(result, exact):
     assert result.shape == exact.shape
     assert exact.norm() > 0, "zeros would pass"
@@ -37,7 +52,7 @@ def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, comp
     """Outputs, gradients and buffers, each within `tolerance` or twice PyTorch's own error."""
     inputs = [tensor.detach().requires_grad_(backward) for tensor in inputs]
     runs = []
-    for module, arguments in (widened(model, inputs), (copy.deepcopy(model), inputs), (compiler(model), inputs)):
+    for module, arguments in [widened(model, inputs), (copy.deepcopy(model), inputs), (compiler(model), inputs)]:
         with torch.set_grad_enabled(backward):
             outputs = tensors_in(module(*arguments))
         found = gradients(module, arguments, outputs) if backward else []

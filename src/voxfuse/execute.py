@@ -25,7 +25,7 @@ _compiled: defaultdict[tuple[Region | Convolution, torch.device], set[Any]] = de
 
 class LoadedProgram:
     def __init__(self, program: Program, device: torch.device) -> None:
-        self.program, self._device = program, device
+        self.program = program
         if device.type == "cpu":
             self._launcher = emulator.load(program.source, program.launches)
         else:
@@ -38,7 +38,7 @@ class LoadedProgram:
         self._addresses = [*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]]
 
     def __call__(self, *tensors: torch.Tensor) -> None:
-        workspace = torch.empty(self.program.workspace_bytes, dtype=torch.uint8, device=self._device)
+        workspace = tensors[0].new_empty(self.program.workspace_bytes, dtype=torch.uint8)
         words, start = self._words[:], workspace.data_ptr()
         for word, offset in self._scratch:
             words[word] = start + offset

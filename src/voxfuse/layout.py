@@ -12,6 +12,10 @@ VECTOR_BYTES = 16
 _LONGEST_AXIS = 2**30  # coordinates are 32-bit, halo included
 
 
+def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
+    return tuple(prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class Layout:
     shape: tuple[int, ...]
@@ -29,8 +33,7 @@ class Layout:
 
     @staticmethod
     def dense(shape: Sequence[int], order: Order, dtype: str) -> "Layout":
-        strides = [prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
-        return Layout.strided(shape, strides, dtype)
+        return Layout.strided(shape, dense_strides(shape, order), dtype)
 
     @property
     def size(self) -> Triple:

@@ -95,7 +95,7 @@ def is_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
 
 
-def tf32_terms(dtype: torch.dtype) -> int:
-    """How many TF32 numbers stand for each element: two give float32 accuracy, unless PyTorch's switch allows one."""
+def float32_terms() -> int:
+    """How many TF32 numbers stand for a float32: two give its accuracy, unless PyTorch's switch allows one."""
     # The getter behind torch.backends.cudnn.conv.fp32_precision, which follows "none" up to its parents.
-    return 2 if dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") != "tf32" else 1
+    return 1 if torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" else 2

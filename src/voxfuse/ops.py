@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,27 +13,39 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from voxfuse.execute import LoadedProgram, load_gradient, load_region
-from voxfuse.layout import VECTOR_BYTES, Layout
-from voxfuse.modes import DTYPE_NAMES, main_loop_override, tf32_terms
+from voxfuse.layout import VECTOR_BYTES, Layout, dense_strides
+from voxfuse.modes import DTYPE_NAMES, float32_terms, main_loop_override
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, Convolution, Order, Region, read_region, triple
 
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
-_CACHED_CALLS = 4096
+CACHED_CALLS = 4096
 
-# What a cached call depends on: shape, strides, dtype and alignment.
-Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, int]
+# What a cached call depends on: each tensor's shape, strides, dtype, device and alignment,
+Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+# and the TF32 terms of a float32, and the main loop that the user asks for.
+Settings = tuple[int, str | None]
+Blueprint = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # of an output
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
 
 
-def _signature(tensor: Tensor) -> Signature:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
+def signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def current_settings() -> Settings:
+    return float32_terms(), main_loop_override()
+
+
+def _terms_and_device(settings: Settings, input: Signature) -> tuple[int, torch.device]:
+    _, _, dtype, device, _ = input
+    return settings[0] if dtype == torch.float32 else 1, device
 
 
 def _layout(signature: Signature) -> Layout:
-    shape, strides, dtype, address = signature
+    shape, strides, dtype, _, address = signature
     if len(shape) == 1:
         shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
     return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)
@@ -46,34 +59,42 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
     return getattr(torch.ops.voxfuse, name).default
 
 
-def _empty_outputs(region: Region, input: Tensor, size: Sequence[int]) -> list[Tensor]:
+def _blueprints(problem: RegionProblem) -> list[Blueprint]:
+    shapes = [layout.shape for layout in problem.outputs]
     return [
-        torch.empty_permuted(o.shape(input.shape[0], size), o.order, dtype=getattr(torch, o.dtype), device=input.device)
-        for o in region.outputs
+        (shape, dense_strides(shape, output.order), getattr(torch, output.dtype))
+        for shape, output in zip(shapes, problem.region.outputs, strict=True)
     ]
 
 
 # ---- A region: a convolution and its epilogue. Graphs call it after autograd, so it has no gradient. ----
 
 
-@lru_cache(_CACHED_CALLS)
-def _loaded_region(
-    text: str, size: tuple[int, ...], terms: int, device: torch.device, main_loop: str | None, *tensors: Signature
-) -> LoadedProgram | None:
-    input, weight, *operands = map(_layout, tensors)
+@lru_cache(CACHED_CALLS)
+def _prepared_region(
+    text: str, size: tuple[int, ...], settings: Settings, *tensors: Signature
+) -> tuple[LoadedProgram, list[Blueprint]]:
+    (input, weight, *operands), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
     problem = RegionProblem(read_region(text), input, tuple(operands), triple(size), terms)
-    return load_region(problem, weight, device, forced=True)
+    program = load_region(problem, weight, device, forced=True)
+    assert program
+    return program, _blueprints(problem)
 
 
 def _fake_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
-    return _empty_outputs(read_region(text), input, size)
+    return [
+        torch.empty_permuted(o.shape(input.shape[0], size), o.order, dtype=getattr(torch, o.dtype), device=input.device)
+        for o in read_region(text).outputs
+    ]
 
 
 def _run_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
-    outputs, tensors = _fake_region(text, input, weight, operands, size), (input, weight, *operands)
-    settings = (tf32_terms(input.dtype), input.device, main_loop_override())
-    if input.shape[0] and (program := _loaded_region(text, tuple(size), *settings, *map(_signature, tensors))):
-        program(*tensors, *outputs)
+    if not input.shape[0]:
+        return _fake_region(text, input, weight, operands, size)
+    tensors = (input, weight, *operands)
+    program, blueprints = _prepared_region(text, tuple(size), current_settings(), *map(signature, tensors))
+    outputs = [input.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in blueprints]
+    program(*tensors, *outputs)
     return outputs
 
 
@@ -99,24 +120,32 @@ def _fake_convolve(
     return torch.empty_permuted(shape, _output_order(input, weight), dtype=input.dtype, device=input.device)
 
 
-@lru_cache(_CACHED_CALLS)
-def _loaded_convolution(
-    geometry: Geometry,
-    size: tuple[int, ...],
-    forced: bool,
-    terms: int,
-    device: torch.device,
-    main_loop: str | None,
-    *tensors: Signature,
-) -> tuple[LoadedProgram | None, tuple[int, ...], Order, Sequence[int] | None]:
-    input, weight, *bias = map(_layout, tensors)
+@dataclass(frozen=True)
+class PreparedConvolution:
+    program: LoadedProgram | None  # None if PyTorch should be faster
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    output_padding: Sequence[int] | None
+
+    def run(self, *tensors: Tensor) -> Tensor:
+        assert self.program
+        output = tensors[0].new_empty_strided(self.shape, self.strides)
+        self.program(*tensors, output)
+        return output
+
+
+@lru_cache(CACHED_CALLS)
+def prepared_convolution(
+    geometry: Geometry, size: tuple[int, ...], forced: bool, settings: Settings, *tensors: Signature
+) -> PreparedConvolution:
+    (input, weight, *bias), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
     convolution = Convolution.of_weight(weight.shape, *geometry)
     order = _output_order(*(torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in tensors[:2]))
     region = Region.plain(convolution, input.dtype, order, has_bias=bool(bias))
     problem = RegionProblem(region, input, tuple(bias), triple(size), terms)
     output_padding = convolution.output_padding(input.size, size)
     program = load_region(problem, weight, device, forced or output_padding is None)
-    return program, problem.outputs[0].shape, order, output_padding
+    return PreparedConvolution(program, *_blueprints(problem)[0][:2], output_padding)
 
 
 def _convolve(
@@ -126,25 +155,17 @@ def _convolve(
         return _fake_convolve(input, weight, bias, size, forced, *geometry)
     stride, padding, dilation, transposed, groups = geometry
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    settings = (tuple(size), forced, tf32_terms(input.dtype), input.device, main_loop_override())
-    program, shape, order, output_padding = _loaded_convolution(
-        (tuple(stride), tuple(padding), tuple(dilation), transposed, groups), *settings, *map(_signature, tensors)
-    )
-    if program is None:
-        theirs: Tensor = aten.convolution(
-            input, weight, bias, stride, padding, dilation, transposed, output_padding, groups
-        )
-        return _with_strides_of(torch.empty_permuted(shape, order, device="meta"), theirs)
-    output = torch.empty_permuted(shape, order, dtype=input.dtype, device=input.device)
-    program(*tensors, output)
-    return output
+    geometry = tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+    prepared = prepared_convolution(geometry, tuple(size), forced, current_settings(), *map(signature, tensors))
+    if prepared.program:
+        return prepared.run(*tensors)
+    theirs = aten.convolution(input, weight, bias, *geometry[:4], prepared.output_padding, groups)
+    return _with_strides(theirs, prepared.strides)
 
 
-def _with_strides_of(promised: Tensor, result: Tensor) -> Tensor:
+def _with_strides(result: Tensor, promised: tuple[int, ...]) -> Tensor:
     """PyTorch's own kernels choose their layout, but an operator must keep to its fake's."""
-    if result.stride() == promised.stride():
-        return result
-    return result.new_empty_strided(promised.shape, promised.stride()).copy_(result)
+    return result if result.stride() == promised else result.new_empty_strided(result.shape, promised).copy_(result)
 
 
 convolve = _register(
@@ -157,23 +178,23 @@ convolve = _register(
 # ---- Gradients of the weight and the bias. The weight is passed for its layout alone. ----
 
 
-@lru_cache(_CACHED_CALLS)
+@lru_cache(CACHED_CALLS)
 def _loaded_gradient(
-    convolution: Convolution, forced: bool, terms: int, device: torch.device, main_loop: str | None, *tensors: Signature
+    convolution: Convolution, forced: bool, settings: Settings, *tensors: Signature
 ) -> LoadedProgram | None:
-    input, weight, gradient = map(_layout, tensors)
+    (input, weight, gradient), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
     forced = forced or convolution.output_padding(input.size, gradient.size) is None
     return load_gradient(GradientProblem.of(convolution, input, gradient, terms), weight, device, forced)
 
 
 def _correlate(
-    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, convolution: Convolution, terms: int
+    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, convolution: Convolution, settings: Settings
 ) -> Tensor:
     if not input.shape[0]:
         return torch.zeros_like(weight)
     result = torch.empty_like(weight)
-    signatures = map(_signature, (input, result, gradient))
-    if program := _loaded_gradient(convolution, forced, terms, input.device, main_loop_override(), *signatures):
+    signatures = map(signature, (input, result, gradient))
+    if program := _loaded_gradient(convolution, forced, settings, *signatures):
         program(*((gradient, result, input) if convolution.transposed else (input, result, gradient)))
         return result
     *axes, groups = convolution.arguments
@@ -181,12 +202,12 @@ def _correlate(
     theirs = aten.convolution_backward(
         gradient, input, weight, None, *axes, output_padding, groups, (False, True, False)
     )
-    return _with_strides_of(result, theirs[1])
+    return _with_strides(theirs[1], result.stride())
 
 
 def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
     convolution = Convolution.of_weight(weight.shape, *geometry)
-    return _correlate(input, gradient, weight, forced, convolution, tf32_terms(input.dtype))
+    return _correlate(input, gradient, weight, forced, convolution, current_settings())
 
 
 weight_gradient = _register(
@@ -201,7 +222,7 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
     samples, channels, *size = gradient.shape
     ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
     convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), transposed=False, groups=1)
-    return _correlate(ones, gradient, weight, True, convolution, 1 + (gradient.dtype == torch.float32)).view(channels)
+    return _correlate(ones, gradient, weight, True, convolution, (2, None)).view(channels)
 
 
 bias_gradient = _register(

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from voxfuse.modes import tf32_terms
+from voxfuse.modes import float32_terms
 
 
 def tolerance(dtype: torch.dtype) -> float:
     """The relative L2 error allowed to one convolution."""
-    return {torch.float16: 2e-3, torch.bfloat16: 1e-2}.get(dtype, 1e-3 if tf32_terms(torch.float32) == 1 else 1e-5)
+    return {torch.float16: 2e-3, torch.bfloat16: 1e-2}.get(dtype, 1e-3 if float32_terms() == 1 else 1e-5)
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ class Settings:
     @staticmethod
     def current() -> "Settings":
         switches = modes.switches
-        return Settings(switches.strict, switches.emulate, modes.tf32_terms(torch.float32), modes.main_loop_override())
+        return Settings(switches.strict, switches.emulate, modes.float32_terms(), modes.main_loop_override())
 
     def gpu(self, node: Node) -> Gpu:
         return self.assumed_gpu or modes.gpu_of(value(node).device)

@@ -75,8 +75,8 @@ def _products(problem: RegionProblem, last_resort: bool) -> Iterator[Product]:
 def _consumer_registers(gpu: Gpu, product: Product, tiles: int, epilogue: Epilogue) -> int:
     accumulators = tiles * product.phases * product.width // 2
     # wgmma needs a spare m-tile to shift the slots through, or ptxas serialises it. mma.sync holds its operands.
-    spare = product.width // 2 * (product.slots > 1) if gpu.main_loop == "wgmma" else product.width // 4 + 16
-    return _CONSUMER_BASE_REGISTERS + accumulators * product.tile.terms + max(spare, 0) // 2 + epilogue.registers
+    spare = product.width // 2 * (product.slots > 1) if gpu.main_loop == "wgmma" else product.width // 2 + 32
+    return _CONSUMER_BASE_REGISTERS + accumulators * product.tile.terms + spare // 2 + epilogue.registers
 
 
 def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, int, int]:

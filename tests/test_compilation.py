@@ -1,0 +1,61 @@
+"""What NVRTC and ptxas make of the benchmark's kernels. Needs no GPU."""
+
+import re
+
+import pytest
+from plans import LAYER_PASSES, layer_problem, plan_of, problem_decisions, program_of
+
+import voxfuse
+from voxfuse.bench.problems import CORE, PROBLEMS
+from voxfuse.planner.gpu import H100, WARPGROUP, describe_gpu
+from voxfuse.planner.rival import reason_to_decline
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.runtime.nvrtc import compile_with_report
+
+
+def assert_compiles_cleanly(problem, plan, gpu):
+    program, registers = program_of(problem, plan), plan.kernel.registers
+    main = max(program.launches, key=lambda launch: launch.shared_bytes)
+    _, report = compile_with_report(program.source, gpu.architecture)
+    assert main.shared_bytes <= gpu.shared_bytes
+    # The register model is fitted to Hopper. Elsewhere it may miss by a few.
+    assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= (0 if gpu is H100 else 64), report
+    # C7508 is an ignored setmaxnreg, and C7510 to C7520 are serialised wgmma.
+    assert not re.search(r"C75\d\d", report), report
+    if registers.loader < registers.consumer:
+        # Consumers wait for ever if they claim more registers than the block was launched with.
+        at_launch = int(re.search(rf"'{main.kernel}'.*?Used (\d+) registers", report, re.DOTALL)[1])
+        warpgroups = main.threads // WARPGROUP
+        assert registers.loader + (warpgroups - 1) * registers.consumer <= warpgroups * at_launch
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_problems_on_hopper(name):
+    with voxfuse.strict():
+        decisions = problem_decisions(name, H100)
+    assert decisions
+    for decision in decisions:
+        assert_compiles_cleanly(decision.problem, decision.plan, H100)
+
+
+@pytest.mark.parametrize("order", [DEFAULT_ORDER, CHANNELS_LAST], ids=["default", "channels-last"])
+@pytest.mark.parametrize(("name", "which"), LAYER_PASSES)
+def test_layers_on_hopper(name, which, order):
+    problem = layer_problem(name, which, order)
+    plan = plan_of(problem, H100)
+    if reason_to_decline(problem, plan.schedule, H100):
+        pytest.skip("left to cuDNN")
+    assert_compiles_cleanly(problem, plan, H100)
+
+
+@pytest.mark.parametrize("capability", [80, 89, 120])
+@pytest.mark.parametrize("name", [*CORE, "nnunet_32_32", "mednext_depthwise3"])
+def test_other_gpus(name, capability):
+    gpu = describe_gpu(capability, 100)
+    with voxfuse.strict():
+        if name in PROBLEMS:
+            problems = [decision.problem for decision in problem_decisions(name, gpu)]
+        else:
+            problems = [layer_problem(name, which, CHANNELS_LAST) for which in ("forward", "weight-gradient")]
+    for problem in problems:
+        assert_compiles_cleanly(problem, plan_of(problem, gpu), gpu)
