@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import voxfuse
+from voxfuse.backend import compile_with_inductor
 from voxfuse.bench.accuracy import gradients, tensors_in, widened
+from voxfuse.graph.anchors import Settings
 from voxfuse.region import Convolution
 
 # Relative L2 error of one convolution.
@@ -46,6 +48,11 @@ def relative_error(result, exact):
 
 def use_precision(precision):
     torch.backends.cudnn.allow_tf32 = precision != "ieee"
+
+
+def through_inductor(model):
+    """On a CPU the backend leaves Inductor out, since it would need seconds for each graph."""
+    return torch.compile(model, backend=lambda graph, inputs: compile_with_inductor(graph, inputs, Settings.current()))
 
 
 def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, compiler=voxfuse.optimize):

@@ -20,6 +20,7 @@ _POINTWISE = {
     aten.sub: "Subtract",
     aten.mul: "Multiply",
     aten.div: "Divide",
+    aten.remainder: "Remainder",
     aten.pow: "Power",
     aten.maximum: "Maximum",
     aten.clamp_min: "Maximum",

@@ -1,0 +1,109 @@
+"""What follows a convolution: right in any order, and inside the kernel where the docs say so."""
+
+from functools import partial
+from random import Random
+
+import pytest
+import torch
+from chains import ACTIVATIONS, random_chain
+from plans import problem_decisions
+from support import assert_matches_float64, seeds, through_inductor
+from torch import nn
+
+import voxfuse
+from voxfuse.bench.accuracy import randomise
+from voxfuse.bench.problems import Apply
+from voxfuse.models import decide
+from voxfuse.planner.gpu import H100
+
+
+def inference_plan(*layers, shape=(2, 3, 6, 8, 10)):
+    with torch.no_grad():
+        return decide(nn.Sequential(*layers), [torch.empty(shape)], H100)
+
+
+@seeds(on_emulator=16, on_gpu=60)
+def test_random_chains(device, seed, launches, full_float32):
+    model, input = random_chain(Random(4000 + seed))
+    print(model)
+    for backward in (False, True):
+        launches.clear()
+        assert_matches_float64(randomise(model).to(device), [input.to(device)], backward=backward, tolerance=3e-5)
+        assert launches
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_chains_through_inductor(seed, launches, full_float32):
+    """The way that graphs take on a GPU."""
+    model, input = random_chain(Random(5000 + seed))
+    with voxfuse.emulate():
+        assert_matches_float64(randomise(model), [input], compiler=through_inductor, tolerance=3e-5)
+    assert len(launches) >= 3
+
+
+@pytest.mark.parametrize("names", [list(ACTIVATIONS)[start::3] for start in range(3)], ids=" ".join)
+def test_activations_run_inside_the_kernel(device, launches, full_float32, names):
+    class Each(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolutions = nn.ModuleList(nn.Conv3d(2, 4, 1) for _ in names)
+            self.activations = nn.ModuleList(ACTIVATIONS[name]() for name in names)
+
+        def forward(self, x):
+            return [after(before(x)) for before, after in zip(self.convolutions, self.activations, strict=True)]
+
+    model, input = Each().to(device), 6 * torch.randn(1, 2, 2, 5, 9, device=device)
+    with torch.no_grad():
+        assert "ends before" not in str(voxfuse.explain(model, input))
+    assert_matches_float64(model, [input], backward=False)
+    assert len(launches) == len(names)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("backward", [False, True])
+def test_sixteen_bits(device, launches, dtype, backward):
+    layers = nn.Conv3d(8, 8, 3), nn.InstanceNorm3d(8, affine=True), nn.SiLU(), nn.Conv3d(8, 4, 1), nn.Softmax(1)
+    model, input = randomise(nn.Sequential(*layers)).to(device, dtype), torch.randn(2, 8, 5, 8, 9).to(device, dtype)
+    assert_matches_float64(model, [input], backward=backward)
+    assert len(launches) >= 2
+
+
+@pytest.mark.parametrize("name", ["L2-6", "L2-23"])
+def test_the_fused_chains_never_write_the_convolution(name):
+    (decision,) = problem_decisions(name, H100)
+    problem = decision.problem
+    whole = 4 * problem.samples * problem.region.convolution.out_channels * torch.Size(problem.full_size).numel()
+    assert sum(layout.bytes for layout in problem.outputs) < whole / 50
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (partial(nn.MaxPool3d, 3, 2), "its windows overlap"),
+        (nn.Dropout, "dropout: it draws random numbers"),
+        (partial(Apply, lambda t: t.cumsum(2)), "cumsum: kernels have no stage"),
+    ],
+)
+def test_explain_says_why_a_region_ends(layer, reason):
+    with voxfuse.strict():
+        (decision,) = inference_plan(nn.Conv3d(3, 8, 3), nn.ReLU(), layer())
+    assert "relu" in decision.fused
+    assert reason in str(decision)
+
+
+def test_a_wide_layer_stays_with_cudnn():
+    model = nn.Conv3d(256, 256, 3, dtype=torch.bfloat16)
+    with torch.no_grad():
+        (decision,) = decide(model, [torch.empty(2, 256, 18, 18, 18, dtype=torch.bfloat16)], H100)
+    assert "no clear gain on cuDNN" in str(decision)
+
+
+def test_dropout_draws_anew_on_each_call(device, launches):
+    model = voxfuse.optimize(nn.Sequential(nn.Conv3d(2, 4, 1), nn.Sigmoid(), nn.Dropout(0.25)).to(device))
+    input = torch.randn(2, 2, 8, 8, 8, device=device)
+    with torch.no_grad():
+        first, second, whole = model(input), model(input), model.eval()(input)
+    assert len(launches) == 3
+    assert not torch.equal(first, second)
+    assert 0.2 < (first == 0).float().mean() < 0.3
+    torch.testing.assert_close(first[first != 0], whole[first != 0] / 0.75)

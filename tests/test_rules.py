@@ -1,0 +1,79 @@
+"""Each rewrite holds for random shapes and weights, and `explain` names it."""
+
+from random import Random
+
+import pytest
+import torch
+from support import assert_matches_float64, random_convolution, seeds
+from torch import nn
+
+import voxfuse
+from voxfuse.bench.accuracy import randomise
+from voxfuse.bench.problems import Apply
+from voxfuse.graph.rules import RULES
+
+
+def small(random, channels):
+    return nn.Conv3d(random.randint(1, 4), channels, [random.randint(1, 3) for _ in range(3)], padding=1)
+
+
+def any_convolution(random):
+    c, size, output_size = random_convolution(random, (5, 7, 9))
+    arguments = {"stride": c.stride, "padding": c.padding, "dilation": c.dilation, "groups": c.groups}
+    if c.transposed:
+        arguments["output_padding"] = c.output_padding(size, output_size)
+    kind = nn.ConvTranspose3d if c.transposed else nn.Conv3d
+    return kind(c.in_channels, c.out_channels, c.kernel, **arguments), size, output_size
+
+
+def mean_before_convolution(random):
+    while True:
+        layer, size, output_size = any_convolution(random)
+        if output_size[0] > 1:
+            axes = random.choice([(2,), (2, 3, 4), (1, 2, 3, 4)])
+            return [layer, Apply(lambda t: t.mean(axes))], size  # noqa: B023
+
+
+def pools(random):
+    pool = random.choice([nn.MaxPool3d, nn.AvgPool3d])
+    return [pool([random.randint(1, 2), 2, random.randint(1, 2)]) for _ in range(2)]
+
+
+def size(random):
+    return [random.randint(5, 9) for _ in range(3)]
+
+
+CASES = {
+    "skip identities": lambda r: ([small(r, 4), Apply(lambda t: t.flatten(1).view(t.shape).tanh())], size(r)),
+    "sink reshape": lambda r: ([small(r, 6), Apply(lambda t, s: (t.flatten(2) * s).tanh(), (6, 1))], size(r)),
+    "split reduction": lambda r: (
+        [small(r, 6), Apply(r.choice([lambda t: t.flatten(1).var(1), lambda t: t.amax((0, 2, 3, 4))]))],
+        size(r),
+    ),
+    "merge pools": lambda r: ([small(r, 4), nn.Tanh(), *pools(r)], size(r)),
+    "average before affine": lambda r: (
+        [small(r, 6), nn.BatchNorm3d(6), r.choice([nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1)])],
+        size(r),
+    ),
+    "mean before convolution": mean_before_convolution,
+    "fold scales": lambda r: ([small(r, 5), nn.BatchNorm3d(5).eval()], size(r)),
+    "skip unread outputs": lambda r: ([nn.Conv3d(2, 3, 1), nn.MaxPool3d(2)], [2 * n + 1 for n in size(r)]),
+    "recompute the convolution": lambda r: ([nn.Conv3d(1, 16, 1), nn.GroupNorm(r.choice([2, 16]), 16)], (8, 32, 32)),
+}
+
+
+def test_every_rule_has_a_case():
+    assert {rule.__name__.replace("_", " ") for rule in RULES} <= set(CASES)
+
+
+@pytest.mark.parametrize("rule", CASES)
+@seeds(on_emulator=2, on_gpu=4)
+def test_rule(device, seed, launches, full_float32, rule):
+    layers, volume = CASES[rule](Random(6000 + seed))
+    model = randomise(nn.Sequential(*layers)).to(device)
+    samples = 256 if device.type == "cuda" else 2  # on a GPU, small work is all launches and nothing pays
+    input = torch.randn(samples, layers[0].in_channels, *volume, device=device)
+    with torch.no_grad():
+        assert rule in str(voxfuse.explain(model, input))
+    assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert launches
