@@ -62,7 +62,7 @@ def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, comp
     for module, arguments in [widened(model, inputs), (copy.deepcopy(model), inputs), (compiler(model), inputs)]:
         with torch.set_grad_enabled(backward):
             outputs = tensors_in(module(*arguments))
-        found = gradients(module, arguments, outputs) if backward else []
+        found = gradients([*arguments, *module.parameters()], outputs) if backward else []
         # The gradient of a bias before a norm is zero but for rounding, so gradients are judged in two lumps.
         lumps = [
             torch.cat([g.flatten() for g in part]) for part in (found[: len(inputs)], found[len(inputs) :]) if part
@@ -71,7 +71,8 @@ def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, comp
     for index, (exact, theirs, ours) in enumerate(zip(*runs, strict=True)):
         assert ours.dtype == theirs.dtype
         if exact.any() or index == 0:
-            assert relative_error(ours, exact) <= max(tolerance, 2 * relative_error(theirs, exact)), f"result {index}"
+            error, limit = relative_error(ours, exact), max(tolerance, 2 * relative_error(theirs, exact))
+            assert error <= limit, f"result {index} is off by {error:.1e}, and the limit is {limit:.1e}"
         else:
             assert ours.abs().max() <= max(tolerance, 2 * theirs.abs().max())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from voxfuse.bench import present
 from voxfuse.bench.measure import measure, moved_to
 from voxfuse.bench.workloads import find_workloads
+from voxfuse.check import Check
 from voxfuse.model_file import ModelFile, UsageError
 from voxfuse.models import Explanation, decide
 from voxfuse.planner.gpu import H100
@@ -32,7 +34,7 @@ _TABLE_WIDTH = 200
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         typer.echo(f"voxfuse: {error}", err=True)
         raise typer.Exit(2) from error
 
@@ -97,3 +99,55 @@ def explain(model: ModelPath) -> None:
     if device.type == "cpu":
         typer.echo("There is no GPU, so PyTorch would run this model here. On an H100:")
     typer.echo(Explanation(tuple(decisions)))
+
+
+class Precision(str, Enum):
+    tf32 = "tf32"
+    fp32 = "fp32"
+    auto = "auto"
+
+
+@app.command()
+@_one_line_errors()
+def export(
+    model: ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    precision: Annotated[Precision, typer.Option(help="Of float32 convolutions.")] = Precision.auto,
+) -> None:
+    """Write the model as one file with class ModelNew and inline CUDA. Needs no GPU."""
+    # Imported here because Inductor takes seconds to load.
+    from voxfuse.export.precision import guess_export, measured_export
+    from voxfuse.export.writer import export_text
+
+    _require_writable(output)
+    file, device = ModelFile(model), _device()
+    if output.exists() and output.samefile(model):
+        raise UsageError(f"cannot write {output}: it is the model file")
+    if precision != Precision.auto:
+        exported, reason = export_text(file, precision.value), precision.value
+    elif device.type == "cuda":
+        exported, reason = measured_export(file, device)
+    else:
+        exported, reason = guess_export(file)
+        reason += ". There is no GPU to compare on"
+    # By rename, so that a failure leaves an earlier file whole.
+    partial = output.with_name(output.name + ".partial")
+    partial.write_text(exported.text, encoding="utf-8")
+    partial.replace(output)
+    typer.echo(f"Wrote {output}. Precision: {reason}.")
+
+
+@app.command()
+@_one_line_errors()
+def check(model: ModelPath, model_new: Annotated[Path, typer.Argument(help="A file that defines ModelNew.")]) -> None:
+    """Judge a ModelNew file against its model: shapes, values, gradients, inputs, then the time."""
+    device, passed = _device(), True
+    judge = Check(ModelFile(model), ModelFile(model_new), device)
+    for finding in judge.findings():
+        typer.echo(
+            f"{'ok' if finding.passed else 'FAILED':7}{finding.title}{': ' * bool(finding.detail)}{finding.detail}"
+        )
+        passed &= finding.passed
+    if passed:
+        typer.echo(f"time: {judge.timed()}" if device.type == "cuda" else "There is no GPU, so nothing was timed.")
+    raise typer.Exit(not passed)

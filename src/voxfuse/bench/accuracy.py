@@ -18,6 +18,13 @@ def tolerance(dtype: torch.dtype) -> float:
     return {torch.float16: 2e-3, torch.bfloat16: 1e-2}.get(dtype, 1e-3 if float32_terms() == 1 else 1e-5)
 
 
+def without_dropout(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, _DropoutNd):
+            module.eval()
+    return model
+
+
 @torch.no_grad()
 def randomise(model: nn.Module) -> nn.Module:
     """Moves every parameter and running statistic off its initial value, and turns dropout off."""
@@ -29,10 +36,7 @@ def randomise(model: nn.Module) -> nn.Module:
             buffer.normal_(std=0.3)
         elif name.endswith("running_var"):
             buffer.uniform_(0.5, 2)
-    for module in model.modules():
-        if isinstance(module, _DropoutNd):
-            module.eval()
-    return model
+    return without_dropout(model)
 
 
 def varied(inputs: Sequence[Any]) -> list[Any]:
@@ -62,9 +66,9 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def gradients(model: nn.Module, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> list[Tensor]:
+def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     """Of a random weighting of the outputs that is the same at every precision. An unused source gets zeros."""
-    sources = [tensor for tensor in (*tensors_in(inputs), *model.parameters()) if tensor.requires_grad]
+    sources = [tensor for tensor in sources if tensor.requires_grad]
     outputs = [output for output in outputs if output.requires_grad]
     if not outputs:
         return [torch.zeros_like(source) for source in sources]
@@ -99,6 +103,10 @@ class Accuracy:
     @property
     def passed(self) -> bool:
         return self.ours <= self.limit < float("inf")
+
+    @staticmethod
+    def worst(accuracies: Sequence["Accuracy"]) -> "Accuracy":
+        return max(accuracies, key=lambda accuracy: (not accuracy.passed, accuracy.ours / accuracy.limit))
 
     def __str__(self) -> str:
         return f"error {self.ours:.1e} (PyTorch's {self.pytorch:.1e}, limit {self.limit:.1e})"

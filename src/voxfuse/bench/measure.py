@@ -62,7 +62,7 @@ def _run(workload: Workload, model: nn.Module, inputs: list[Any], exact: bool = 
     with torch.set_grad_enabled(workload.trains):
         with nullcontext() if exact else workload.autocast(tensors_in(inputs)[0].device):
             outputs = tensors_in(model(*inputs))
-        return [outputs, gradients(model, inputs, outputs)] if workload.trains else [outputs]
+        return [outputs, gradients(list(model.parameters()), outputs)] if workload.trains else [outputs]
 
 
 def _layouts_of_ours(workload: Workload) -> list[str]:
@@ -82,7 +82,7 @@ def _check(workload: Workload, model: nn.Module, inputs: list[Any]) -> Accuracy:
             _run(workload, workload.accelerated(twin), twin_inputs), theirs, exact, strict=True
         ):
             found.append(Accuracy(relative_error(ours, wanted), relative_error(pytorch, wanted), allowed))
-    return max(found, key=lambda accuracy: (not accuracy.passed, accuracy.ours / accuracy.limit))
+    return Accuracy.worst(found)
 
 
 def _step(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[], Any]:

@@ -39,7 +39,7 @@ class Workload:
         return torch.autocast(device.type, torch.float16, enabled=self.trains)
 
 
-def _accepts(model: nn.Module, inputs: list[Any]) -> bool:
+def accepts(model: nn.Module, inputs: list[Any]) -> bool:
     try:
         copy.deepcopy(model).to("meta")(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), inputs))
     except (RuntimeError, ValueError, AssertionError):
@@ -54,7 +54,7 @@ def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
             x.narrow(axis, 0, min(limit, x.shape[axis])).clone() if isinstance(x, Tensor) and x.dim() == 5 else x
             for x in inputs
         ]
-        inputs = cut if _accepts(model, cut) else inputs
+        inputs = cut if accepts(model, cut) else inputs
     return inputs
 
 

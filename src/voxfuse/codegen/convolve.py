@@ -9,6 +9,7 @@ from voxfuse.codegen.program import (
     Program,
     block,
     entry_point,
+    float_literal,
     ring_members,
     sizes_of,
     struct,
@@ -26,13 +27,6 @@ from voxfuse.runtime.launch import Launch
 
 _MAIN_LOOPS = {"wgmma": "WgmmaLoop", "mma.sync": "MmaSyncLoop"}
 _PORT_HEADERS = {"StagedStore": "staged_store", "Pool": "pool", "Summarise": "statistics"}
-
-
-def _literal(value: float) -> str:
-    if math.isnan(value):
-        return "infinity() * 0"
-    # As a double, so that C++ rounds it to float as PyTorch does.
-    return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
 
 
 def _statistic(output: Output) -> str:
@@ -59,7 +53,7 @@ def _expression(step: Step, operands_read: int) -> str:
         case "operand":
             return f"operand{operands_read}.read(place)"
         case "constant":
-            return f"scalar({_literal(step.constant)})"
+            return f"scalar({float_literal(step.constant)})"
         case "channels":
             return f"over_channels<{step.reduction}>(place, {inputs})"
     return f"each<{step.operation}>({inputs})"

@@ -1,5 +1,6 @@
 """What code generation returns, and the pieces of C++ that every kernel's source shares."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, fields
 from textwrap import indent
@@ -43,6 +44,13 @@ def ring_members(stages: int, load_teams: int, registers: Registers, shared_byte
         "consumer_registers": registers.consumer,
         "shared_bytes": shared_bytes,
     }
+
+
+def float_literal(value: float) -> str:
+    if math.isnan(value):
+        return "infinity() * 0"
+    # As a double, so that C++ rounds it to float as PyTorch does.
+    return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
 
 
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:

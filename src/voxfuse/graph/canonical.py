@@ -41,7 +41,7 @@ from voxfuse.graph.vocabulary import (
 Group = tuple[list[int], list[int]]
 
 
-def _axis_groups(before: Sequence[int], after: Sequence[int]) -> list[Group] | None:
+def axis_groups(before: Sequence[int], after: Sequence[int]) -> list[Group] | None:
     """Axes of size 1 are in no group. None if symbolic sizes hide the answer."""
     shapes = (before, after)
     pending = [[axis for axis, size in enumerate(sizes) if not same(size, 1)] for sizes in shapes]
@@ -85,7 +85,7 @@ def sink_reshape(node: Node, build: Builder, lineage: Lineage) -> Node | None:
     after = shape(node)
     whole = [other for other in node.all_input_nodes if is_tensor(other) and same_shape(shape(other), after)]
     base = next((unreshaped(other) for other in whole if unreshaped(other) in lineage), None)
-    groups = None if base is None else _axis_groups(shape(base), after)
+    groups = None if base is None else axis_groups(shape(base), after)
     if base is None or groups is None or same_shape(shape(base), after):
         return None
     before = shape(base)
@@ -128,7 +128,7 @@ def split_reduction(node: Node, build: Builder, lineage: Lineage) -> Node | None
     if reduction is None or (base := unreshaped(reduction.source)) not in lineage:
         return None
     before, after, kind = shape(base), shape(reduction.source), reduction.kind
-    if (base is reduction.source and is_canonical(node, reduction)) or not (groups := _axis_groups(before, after)):
+    if (base is reduction.source and is_canonical(node, reduction)) or not (groups := axis_groups(before, after)):
         return None
     reduced = {axis for group in groups if set(group[1]) <= set(reduction.axes) for axis in group[0]}
     for first in (VOLUME, CHANNELS, DEPTH)[: 2 if kind == "Variance" else 3]:

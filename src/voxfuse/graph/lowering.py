@@ -4,18 +4,23 @@ import operator
 from dataclasses import replace as changed
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.graph.draft import Draft
 from voxfuse.graph.nodes import Builder, aten, erase_if_dead, hint, layout_hint, order_of, padded_shape, shape, value
-from voxfuse.graph.vocabulary import DEPTH, is_float, read_constant, read_pointwise, read_pool, read_reduction
+from voxfuse.graph.vocabulary import (
+    DEPTH,
+    ROUNDINGS,
+    is_float,
+    read_constant,
+    read_pointwise,
+    read_pool,
+    read_reduction,
+)
 from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES
 from voxfuse.region import WHOLE_DEPTH, Output, Region, Step, write_region
-
-_ROUNDINGS = {torch.float16: "RoundFloat16", torch.bfloat16: "RoundBfloat16"}
 
 
 class Lowering:
@@ -43,7 +48,7 @@ class Lowering:
         return self._steps.index(step)
 
     def _rounded(self, step: int, node: Node) -> int:
-        rounding = _ROUNDINGS.get(value(node).dtype)
+        rounding = ROUNDINGS.get(value(node).dtype)
         return self._add(Step(rounding, (step,))) if rounding else step
 
     def _step_of(self, argument: Any) -> int:
@@ -77,7 +82,7 @@ class Lowering:
 
     def _dense_output(self, node: Node, source: Node) -> Output:
         step = self._step_of(source)
-        if node is source and self._steps[step].operation == _ROUNDINGS.get(value(node).dtype):
+        if node is source and self._steps[step].operation == ROUNDINGS.get(value(node).dtype):
             step = self._steps[step].inputs[0]  # the store rounds
         return Output(step, hint(shape(node)[1]), DTYPE_NAMES[value(node).dtype], order_of(node))
 

@@ -8,11 +8,12 @@ import torch
 import torch._inductor.inductor_prims  # defines the max pool that the decompositions emit
 from torch.fx import Node
 
-from voxfuse.graph.nodes import Builder, aten, is_tensor, named_arguments, packet, prims, shape, value
+from voxfuse.graph.nodes import Builder, aten, is_tensor, named_arguments, packet, prims, same_shape, shape, value
 from voxfuse.modes import DTYPE_NAMES
 from voxfuse.region import Triple, triple
 
 CHANNELS, DEPTH, VOLUME = (1,), (2,), (2, 3, 4)
+ROUNDINGS = {torch.float16: "RoundFloat16", torch.bfloat16: "RoundBfloat16"}
 
 # To the rows of operations.cuh. Activations arrive decomposed into these.
 _POINTWISE = {
@@ -95,10 +96,14 @@ def is_float(node: Node) -> bool:
     return is_tensor(node) and value(node).dtype in DTYPE_NAMES
 
 
+def pointwise_operation(node: Node) -> str | None:
+    return _POINTWISE.get(packet(node))
+
+
 def read_pointwise(node: Node) -> Pointwise | None:
     if packet(node) is prims.convert_element_type and is_float(node):
         return Pointwise("Cast", node.args[:1])
-    operation = _POINTWISE.get(packet(node))
+    operation = pointwise_operation(node)
     if operation is None or node.kwargs or not is_tensor(node):
         return None
     if not (value(node).dtype == torch.bool if operation in _GIVE_TRUTH else is_float(node)):
@@ -114,9 +119,15 @@ def read_constant(argument: Any) -> float | None:
     return float(argument) if isinstance(argument, (int, float)) else None
 
 
+def is_reshape(node: Node) -> bool:
+    if packet(node) is aten.slice:
+        return same_shape(shape(node), shape(node.args[0]))  # type: ignore[arg-type]
+    return packet(node) in _RESHAPES and node.target is not aten.view.dtype
+
+
 def unreshaped(node: Node) -> Node:
     """The tensor that has the same elements in the same order, before any reshaping."""
-    while packet(node) in _RESHAPES and node.target is not aten.view.dtype:
+    while is_reshape(node):
         node = node.args[0]  # type: ignore[assignment]
     return node
 
@@ -190,7 +201,7 @@ def emit_pool(build: Builder, kind: str, source: Node, window: Triple) -> Node:
 
 def inductor_can_fuse(node: Node) -> bool:
     """Whether Inductor can compute this node's input on the fly."""
-    if packet(node) in _RESHAPES:
+    if is_reshape(node):
         return all(map(inductor_can_fuse, node.users))
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) is prims.convert_element_type
     return pointwise or packet(node) in _REDUCTIONS or is_pool(node)

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 KERNELS = Path(__file__).parents[1] / "kernels"
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
 @cache
@@ -25,6 +25,6 @@ def with_headers(source: str) -> str:
             seen.add(header)
             return expand(_read(header), header.parent) + "\n"
 
-        return _INCLUDE.sub(include, text)
+        return INCLUDE.sub(include, text)
 
     return expand(source, KERNELS)

@@ -1,0 +1,1 @@
+"""Writes a model as one file that needs only PyTorch and nvcc."""

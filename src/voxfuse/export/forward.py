@@ -1,0 +1,220 @@
+"""Writes a traced graph as the body of a Python function. Every tensor in it is dense and in the default layout."""
+
+import keyword
+import operator
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
+
+from voxfuse import ops
+from voxfuse.export import steps
+from voxfuse.export.loops import Loop, can_compute
+from voxfuse.export.sizes import scalar_text, shape_text, size_at, size_text
+from voxfuse.export.tracing import Trace, is_literal
+from voxfuse.graph.nodes import hint, is_tensor, packet, prims, product, results_of, shape, value
+from voxfuse.graph.vocabulary import is_float, is_reshape, unreshaped
+from voxfuse.layout import Layout
+from voxfuse.model_file import UsageError
+from voxfuse.modes import DTYPE_NAMES
+from voxfuse.planner.problems import RegionProblem
+from voxfuse.region import DEFAULT_ORDER, read_region, triple
+
+_INDEX_LIMIT = 2**31
+_PLACEHOLDER = "STEP_NAME"
+
+
+class StepTable:
+    """The C++ of every step in the file. Modes share the steps that they have in common."""
+
+    def __init__(self) -> None:
+        self._sources: list[str] = []
+
+    def number(self, source: str) -> int:
+        if source not in self._sources:
+            self._sources.append(source)
+        return self._sources.index(source)
+
+    def source(self) -> str:
+        names = [f"step{index}" for index in range(len(self._sources))]
+        named = [source.replace(_PLACEHOLDER, name) for source, name in zip(self._sources, names, strict=True)]
+        return "\n".join([*named, steps.dispatcher(names), ""])
+
+
+def _attribute(path: str) -> str:
+    text = "model"
+    for part in path.split("."):
+        text = f"{text}.{part}" if part.isidentifier() and not keyword.iskeyword(part) else f'getattr({text}, "{part}")'
+    return text
+
+
+def _dense_layout(node: Node) -> Layout:
+    return Layout.dense([hint(size) for size in shape(node)], DEFAULT_ORDER, DTYPE_NAMES[value(node).dtype])
+
+
+class Forward:
+    """`lines` take `model` and `inputs`, and return the tensors among the model's results."""
+
+    def __init__(self, trace: Trace, input_names: Sequence[str], terms: int, table: StepTable) -> None:
+        self._program, self._terms, self._table = trace.program, terms, table
+        self._names: dict[Node, str] = {}
+        self._temporaries = (f"t{number}" for number in count())
+        self.lines: list[str] = []
+        graph, signature = trace.program.graph, trace.program.graph_signature
+        self._specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        inputs = [node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT]
+        if len(inputs) != len(input_names):
+            raise UsageError("export takes tensors and plain values as inputs, not lists or dicts of them")
+        self._read_inputs(inputs, input_names, is_batch_free=trace.batch is not None)
+
+        for node in graph.nodes:
+            # In the graph's order, so that random numbers are drawn in the model's.
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                self._tensor(node)
+        results = [
+            (spec, self._tensor(node))
+            for node, spec in zip(results_of(graph), signature.output_specs, strict=True)
+            if is_tensor(node)
+        ]
+        for spec, name in results:
+            if spec.kind == OutputKind.BUFFER_MUTATION:
+                self.lines.append(f"{_attribute(str(spec.target))}.copy_({name})")
+            elif spec.kind != OutputKind.USER_OUTPUT:
+                raise UsageError(f"export takes no model that changes {spec.target} in place")
+        self.lines.append(
+            f"return ({''.join(f'{name}, ' for spec, name in results if spec.kind == OutputKind.USER_OUTPUT).strip()})"
+        )
+        self._free_temporaries()
+
+    def _largest_tensor(self, batch: int) -> int:
+        return max(size_at(product(shape(node)), batch) for node in self._program.graph.nodes if is_tensor(node))
+
+    def _read_inputs(self, inputs: list[Node], names: Sequence[str], is_batch_free: bool) -> None:
+        first = next(index for index, node in enumerate(inputs) if is_tensor(node))
+        example = hint(shape(inputs[first])[0])
+        # Kernels use 32-bit offsets wherever the example allows them.
+        self._is_large = self._largest_tensor(example) >= _INDEX_LIMIT
+        most = max(example, bisect_left(range(_INDEX_LIMIT), _INDEX_LIMIT, key=self._largest_tensor) - 1)
+        self.batches = (1, most) if is_batch_free else (example, example)
+        self.lines += [
+            f"batch = _batch_of(inputs[{first}], {self.batches[0]}, {self.batches[1]})",
+            f"device = inputs[{first}].device",
+            "run = _extension(device).run",
+        ]
+        for index, (node, name) in enumerate(zip(inputs, names, strict=True)):
+            if is_tensor(node):
+                self._names[node] = self._checked(node, name, f"inputs[{index}]")
+            else:
+                self.lines.append(f'_constant("{name}", inputs[{index}], {self._specs[node].arg.value!r})')  # type: ignore[union-attr]
+
+    def _assign(self, expression: str) -> str:
+        name = next(self._temporaries)
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def _checked(self, node: Node, title: str, expression: str) -> str:
+        return self._assign(f'_dense("{title}", {expression}, {shape_text(shape(node))}, {value(node).dtype}, device)')
+
+    def _allocate(self, sizes: str, dtype: object) -> str:
+        return self._assign(f"torch.empty({sizes}, dtype={dtype}, device=device)")
+
+    def _run(self, source: str, tensors: Sequence[str]) -> None:
+        self.lines.append(f"run({self._table.number(source)}, batch, [{', '.join(tensors)}])")
+
+    def _state(self, node: Node, spec: InputSpec) -> str:
+        target = str(spec.target)
+        if is_literal(target):
+            values = self._argument(self._program.constants[target].tolist())  # type: ignore[union-attr]
+            return self._assign(f"torch.tensor({values}, dtype={value(node).dtype}, device=device)")
+        # `to` leaves a plain attribute behind when it moves the model.
+        return self._checked(
+            node, target, _attribute(target) + ".to(device)" * (spec.kind == InputKind.CONSTANT_TENSOR)
+        )
+
+    def _memory(self, node: Node) -> str:
+        """For a kernel, which needs only the address."""
+        base = unreshaped(node)
+        return self._tensor(base if base in self._names or not can_compute(base) else node)
+
+    def _tensor(self, node: Node) -> str:
+        if node not in self._names:
+            self._names[node] = self._produce(node)
+        return self._names[node]
+
+    def _produce(self, node: Node) -> str:
+        if node.op == "placeholder":
+            return self._state(node, self._specs[node])
+        if packet(node) is operator.getitem and node.args[0].target is ops.run_region:  # type: ignore[union-attr]
+            self._region(node.args[0])  # type: ignore[arg-type]
+            return self._names[node]
+        if is_reshape(node) and (
+            unreshaped(node) in self._names or not can_compute(unreshaped(node)) or not is_float(node)
+        ):
+            return self._assign(f"{self._tensor(unreshaped(node))}.view({shape_text(shape(node))})")
+        if is_float(node) and can_compute(node) and hint(product(shape(node))):
+            loop = Loop(node, self._names, self._tensor)
+            tensors = [*map(self._tensor, loop.tensors), self._allocate(shape_text(shape(node)), value(node).dtype)]
+            self._run(steps.loop_step(_PLACEHOLDER, node, loop, self._is_large), tensors)
+            return tensors[-1]
+        expression = self._stock(node)
+        if not is_tensor(node):
+            return self._assign(expression)
+        return self._checked(node, f"the result of {node.name}", expression)
+
+    def _region(self, node: Node) -> None:
+        text, input, weight, operands, size = node.args
+        tensors: list[Node] = [input, weight, *operands]  # type: ignore[list-item, misc]
+        if any(size_text(n) != str(hint(n)) for tensor in tensors for n in shape(tensor)[1:]):
+            raise UsageError("export takes no convolution whose channels or volume depend on the batch size")
+        region = read_region(text)  # type: ignore[arg-type]
+        region = replace(region, outputs=tuple(replace(output, order=DEFAULT_ORDER) for output in region.outputs))
+        input_layout, weight_layout, *layouts = map(_dense_layout, tensors)
+        terms = self._terms if input_layout.dtype == "float32" else 1
+        problem = RegionProblem(region, input_layout, tuple(layouts), triple(size), terms)  # type: ignore[arg-type]
+        samples = size_text(shape(tensors[0])[0])
+        step = steps.region_step(_PLACEHOLDER, problem, weight_layout, samples)
+
+        memory = list(map(self._memory, tensors))
+        self.lines.append(f"# {region.convolution}")
+        fixed, growing = step.workspace_bytes
+        workspace = self._allocate(f"{fixed}" + f" + {growing} * {samples}" * bool(growing), torch.uint8)
+        outputs = [self._allocate(shape_text(output.shape), output.dtype) for output in value(node)]
+        self._run(step.source, [workspace, *memory, *outputs])
+        self._names.update({user: outputs[user.args[1]] for user in node.users})  # type: ignore[index]
+
+    def _argument(self, argument: Any) -> str:
+        if isinstance(argument, (list, tuple)):
+            return f"[{', '.join(map(self._argument, argument))}]"
+        if isinstance(argument, Node):
+            is_scalar = isinstance(value(argument), (int, float, torch.SymInt, torch.SymFloat))
+            return scalar_text(argument) if is_scalar else self._tensor(argument)
+        if isinstance(argument, float) and not -float("inf") < argument < float("inf"):
+            return f'float("{argument}")'
+        return "device" if isinstance(argument, torch.device) else repr(argument)
+
+    def _stock(self, node: Node) -> str:
+        arguments = list(map(self._argument, node.args))
+        forms: dict[Any, Callable[[], str]] = {
+            operator.getitem: lambda: "{}[{}]".format(*arguments),
+            prims.convert_element_type: lambda: "{}.to({})".format(*arguments),
+        }
+        if packet(node) in forms:
+            return forms[packet(node)]()
+        if getattr(node.target, "namespace", None) != "aten":
+            raise UsageError(f"export cannot write {node.target}, which is not one of PyTorch's own operators")
+        keywords = {name: self._argument(argument) for name, argument in node.kwargs.items()}
+        if not any(map(is_tensor, node.all_input_nodes)):
+            keywords["device"] = "device"
+        return f"torch.ops.{node.target}({', '.join([*arguments, *map('='.join, keywords.items())])})"
+
+    def _free_temporaries(self) -> None:
+        last_uses = {name: index for index, line in enumerate(self.lines) for name in re.findall(r"\bt\d+\b", line)}
+        for index in reversed(range(len(self.lines) - 2)):
+            if dead := [name for name, last in last_uses.items() if last == index]:
+                self.lines.insert(index + 1, f"del {', '.join(dead)}")

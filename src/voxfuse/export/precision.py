@@ -1,0 +1,49 @@
+"""Chooses between TF32 and float32 accuracy. KernelBench's check passes only the one that cuDNN happens to use."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from voxfuse.bench import timing
+from voxfuse.bench.accuracy import tensors_in, without_dropout
+from voxfuse.bench.measure import moved_to
+from voxfuse.export.writer import TERMS, Export, export_text
+from voxfuse.model_file import ModelFile
+
+_AGREEMENT = 1e-4
+_THIN = 8  # input channels of a group, up to which cuDNN tends to keep off the tensor cores
+
+
+def guess_export(file: ModelFile) -> tuple[Export, str]:
+    export = export_text(file, "tf32")
+    problems = [decision.problem for decision in export.decisions if decision.problem]
+    if all(problem.region.convolution.group_inputs > _THIN for problem in problems):
+        return export, f"tf32, which cuDNN tends to use above {_THIN} input channels"
+    return export_text(file, "fp32"), f"fp32, which cuDNN tends to use up to {_THIN} input channels"
+
+
+@torch.no_grad()
+def measured_export(file: ModelFile, device: torch.device) -> tuple[Export, str]:
+    """The faster one that agrees with the eager model, or else the closer one."""
+    model, inputs = without_dropout(file.model().to(device)), moved_to(device, file.inputs())
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expected, trials = tensors_in(model(*inputs)), []
+    for precision in TERMS:
+        export = export_text(file, precision)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / f"{precision}.py"
+            path.write_text(export.text, encoding="utf-8")
+            exported = ModelFile(path)
+        ours = without_dropout(exported.model("ModelNew").to(device))
+        ours.load_state_dict(state)
+        with exported.blamed():
+            pairs = zip(tensors_in(ours(*inputs)), expected, strict=True)
+        gap = max(((a - b).abs() / (1 + b.abs())).nan_to_num(torch.inf).max().item() for a, b in pairs)
+        milliseconds = timing.cost_of(partial(ours, *inputs)).milliseconds
+        trials.append((max(gap, _AGREEMENT), milliseconds, precision, export))
+    gap, milliseconds, precision, export = min(trials)
+    if gap > _AGREEMENT:
+        return export, f"{precision}, the closer to eager at {gap:.1e}, though neither is within {_AGREEMENT:g}"
+    return export, f"{precision}, the fastest within {_AGREEMENT:g} of eager, at {milliseconds:.3g} ms"

@@ -1,0 +1,104 @@
+"""The C++ of one step of an exported forward pass: its kernels, and a host function `run` that launches them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from torch.fx import Node
+
+from voxfuse.codegen.convolve import region_program
+from voxfuse.codegen.program import CPP_TYPES, FIRST_SCRATCH, Program, block, entry_point, translation_unit
+from voxfuse.export.loops import Loop
+from voxfuse.export.sizes import size_text
+from voxfuse.graph.nodes import product, shape, value
+from voxfuse.layout import Layout
+from voxfuse.modes import DTYPE_NAMES
+from voxfuse.planner.gpu import H100, WARPGROUP, describe_gpu
+from voxfuse.planner.problems import RegionProblem
+from voxfuse.planner.search import ConvolvePlan, plan_region
+from voxfuse.runtime.launch import Launch
+
+# Every other GPU gets one plan, for the least shared memory of any.
+_PORTABLE = describe_gpu(89, 128)
+_RUN = "void run(long long batch, char* const* data, Queue& queue)"
+
+
+@dataclass(frozen=True)
+class RegionStep:
+    source: str
+    workspace_bytes: tuple[int, int]  # fixed, and for each sample
+
+
+def _braced(words: Sequence[object]) -> str:
+    return f"{{{', '.join(map(str, words))}}}"
+
+
+def _linear(at_zero: int, at_one: int) -> str:
+    return " + ".join(
+        [str(at_zero)] * (at_zero > 0 or at_one == 0) + [f"{at_one - at_zero} * samples"] * (at_one > at_zero)
+    )
+
+
+def _host_function(program: Program, empty: Program, single: Program, plan: ConvolvePlan, samples: str) -> str:
+    """`data` starts with the workspace. What grows with the batch is read off the programs for 0 and 1 samples."""
+    scratch = [
+        f"data[0] + {_linear(*pair)}" for pair in zip(empty.scratch_offsets, single.scratch_offsets, strict=True)
+    ]
+    addresses = [f"data[{slot}]" for slot in range(1, 1 + len(program.strides) - len(scratch))]
+    addresses[FIRST_SCRATCH:FIRST_SCRATCH] = scratch
+    tensors = [_braced((address, *strides)) + "," for address, strides in zip(addresses, program.strides, strict=True)]
+    extents = [_braced(program.sizes[start : start + 3]) for start in (1, 4, 7)]
+    parts, items = plan.kernel.product.parts, prod(plan.schedule.tiles)
+    lines = [
+        f"const long long samples = {samples};",
+        f"const long long room = larger(1, queue.multiprocessors() / {parts});",
+        f"const long long workers = smaller(room, {items} * samples);",
+        f"const Sizes sizes = {_braced(('samples', *extents, plan.schedule.run_planes, 'workers'))};",
+        block("const Tensors arguments = {sizes,", tensors, "}};"),
+    ]
+    for launch, at_zero, at_one in zip(program.launches, empty.launches, single.launches, strict=True):
+        blocks = f"{parts} * workers" if launch.shared_bytes else _linear(at_zero.blocks, at_one.blocks)
+        lines.append(f"queue.launch({launch.kernel}, {blocks}, {launch.threads}, {launch.shared_bytes}, arguments);")
+    return block(_RUN, lines)
+
+
+def region_step(name: str, problem: RegionProblem, weight: Layout, samples: str) -> RegionStep:
+    sources, workspaces = [], []
+    for gpu in (H100, _PORTABLE):
+        plan = plan_region(problem, gpu)
+        resized = [replace(problem, input=replace(problem.input, shape=(n, *problem.input.shape[1:]))) for n in (0, 1)]
+        program, empty, single = (region_program(each, plan, weight, name) for each in (problem, *resized))
+        host = translation_unit(name, ["export/launch"], [_host_function(program, empty, single, plan, samples)])
+        sources.append(f"// {plan.kernel}\n{program.source}{host}")
+        workspaces.append((empty.workspace_bytes, single.workspace_bytes - empty.workspace_bytes))
+    fixed, growing = map(max, *workspaces)
+    return RegionStep("#ifdef VF_HOPPER\n{}#else\n{}#endif\n".format(*sources), (fixed, growing))
+
+
+def loop_step(name: str, root: Node, loop: Loop, is_large: bool) -> str:
+    """`data` holds the tensors that the loop reads, then its result."""
+    tensors, elements = len(loop.tensors) + 1, size_text(product(shape(root)))
+    launch = Launch(f"{name}_loop", 0, WARPGROUP)
+    element = CPP_TYPES[DTYPE_NAMES[value(root).dtype]]
+    fill = f"fill<{element}, {loop.lanes}>(data[{tensors - 1}], Index({elements}), [&](Index at)"
+    definitions = [
+        f"using Index = unsigned{' long long' * is_large};\nusing Tensors = LoopArguments<{tensors}>;",
+        block("VF_DEVICE void compute(Index batch, char* const* data)", [block(fill, loop.body, "});")]),
+        entry_point(launch, "compute(arguments.batch, arguments.data)"),
+        block(
+            _RUN,
+            [
+                f"const Tensors arguments = {{batch, {_braced([f'data[{i}]' for i in range(tensors)])}}};",
+                f"queue.launch({launch.kernel}, loop_blocks({elements}, {loop.lanes}), {WARPGROUP}, 0, arguments);",
+            ],
+        ),
+    ]
+    return translation_unit(name, ["export/loops", "export/launch"], definitions)
+
+
+def dispatcher(names: Sequence[str]) -> str:
+    cases = [f"if (step == {index}) voxfuse::{name}::run(batch, data, queue);" for index, name in enumerate(names)]
+    return block(
+        'extern "C" const char* run_step(int step, long long batch, char* const* data, void* stream)',
+        ["voxfuse::Queue queue{stream};", *cases, "return queue.failure;"],
+    )

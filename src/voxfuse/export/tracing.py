@@ -1,0 +1,130 @@
+"""Traces a model into one ATen graph whose only free size is the batch, and fuses it for an H100."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from voxfuse.bench.workloads import accepts
+from voxfuse.graph.anchors import Settings
+from voxfuse.graph.decompositions import decompositions
+from voxfuse.graph.nodes import Builder, aten, is_tensor, shape, value
+from voxfuse.graph.report import Decision
+from voxfuse.graph.rewrite import rewrite
+from voxfuse.graph.vocabulary import unreshaped
+from voxfuse.planner.gpu import H100
+
+# Other operators stay whole: PyTorch runs them, and it has a better kernel for each than for its pieces.
+_DECOMPOSED = {
+    "_softmax", "_log_softmax", "logsumexp", "native_group_norm", "native_layer_norm", "_fused_rms_norm",
+    "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit_no_training", "_batch_norm_no_update", "_batch_norm_with_update_functional",
+    "linalg_vector_norm", "hardswish", "leaky_relu", "_prelu_kernel", "log_sigmoid_forward", "hardsigmoid", "hardtanh",
+    "elu", "gelu", "mish", "softplus", "threshold", "_to_copy", "detach", "t", "transpose", "std", "std_mean",
+    "zeros_like", "ones_like", "full_like", "new_full", "new_zeros", "new_ones", "zeros", "ones",
+}  # fmt: skip
+_WHOLE = {"addcmul", "addcdiv", "lerp"}  # their pieces exist only inside Inductor
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    decisions: list[Decision]
+    batch: sympy.Symbol | None  # None if the model takes one batch size only
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    table = {
+        op: function
+        for op, function in torch.export.default_decompositions().items()
+        if op.has_kernel_for_dispatch_key(composite) and "upsample" not in op.name()
+    }
+    for op, function in decompositions().items():
+        name = op.overloadpacket.__name__ if isinstance(op, torch._ops.OpOverload) else None
+        if name in _DECOMPOSED or (name and name not in _WHOLE and torch.Tag.pointwise in op.tags):
+            table[op] = function
+    return table
+
+
+def _exported(model: nn.Module, inputs: Sequence[Any], batched: Sequence[bool]) -> ExportedProgram:
+    sizes = torch.export.ShapesCollection()
+    for tensor, is_batched in zip(inputs, batched, strict=True):
+        if is_batched:
+            sizes[tensor] = {0: Dim.AUTO}
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's, about its own use of pytrees
+        return torch.export.export(model, tuple(inputs), dynamic_shapes=sizes).run_decompositions(_decompositions())
+
+
+def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
+    sizes = (size for node in program.graph.nodes if is_tensor(node) for size in shape(node))
+    return {size.node.expr for size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols}
+
+
+def _with_free_batch(model: nn.Module, inputs: Sequence[Any]) -> tuple[ExportedProgram, sympy.Symbol] | None:
+    first = next(x for x in inputs if isinstance(x, Tensor))
+    batched = [isinstance(x, Tensor) and first.dim() != 4 and x.dim() > 0 and len(x) == len(first) for x in inputs]
+    if any(batched) and len(first) == 1:  # tracing takes a size of 1 for a constant
+        inputs = [torch.cat([x, x]) if is_batched else x for x, is_batched in zip(inputs, batched, strict=True)]
+        if not accepts(model, inputs):
+            return None
+    program = _exported(model, inputs, batched)
+    sizes = _symbolic_sizes(program)
+    symbols = {symbol for size in sizes for symbol in size.free_symbols}
+    # A guard is a branch on the batch size, or a need for a multiple of something.
+    environment = value(next(filter(is_tensor, program.graph.nodes))).fake_mode.shape_env
+    if (
+        len(symbols) != 1
+        or not all(size.is_polynomial(*symbols) for size in sizes)
+        or _is_guarded(environment, *symbols)
+    ):
+        return None
+    return program, symbols.pop()
+
+
+def _is_guarded(environment: Any, batch: sympy.Symbol) -> bool:
+    """Whether the trace may not hold for some batch size above 1."""
+    limits = environment.var_to_range[batch]
+    guards = [environment.simplify(guard.expr) for guard in environment.guards]
+    undecided = [guard for guard in guards if guard.free_symbols and environment._maybe_evaluate_static(guard) is None]
+    return bool(undecided) or limits.lower > 2 or limits.upper < 2**31
+
+
+def _fold_scalar_constants(program: ExportedProgram) -> None:
+    """A literal such as torch.tensor(0.5) would otherwise be copied to the GPU on every call."""
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.CONSTANT_TENSOR and is_literal(spec.target):
+            constant = program.constants[spec.target]  # type: ignore[index]
+            if isinstance(constant, Tensor) and not constant.dim():
+                for user in list(placeholders[spec.arg.name].users):
+                    if unreshaped(user) is not user:
+                        user.replace_all_uses_with(_full(user, constant))
+
+
+def _full(before: Node, constant: Tensor) -> Node:
+    return Builder(before)(aten.full.default, list(shape(before)), constant.item(), dtype=constant.dtype)
+
+
+def is_literal(target: str | None) -> bool:
+    return str(target).split(".")[-1].startswith("lifted_tensor")
+
+
+def trace(model: nn.Module, inputs: Sequence[Any], terms: int) -> Trace:
+    program, batch = _with_free_batch(model, inputs) or (_exported(model, inputs, [False] * len(inputs)), None)
+    for check in program.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        program.graph.erase_node(check)
+    _fold_scalar_constants(program)
+    view_to_reshape(program.graph_module)
+    program.graph.eliminate_dead_code()
+    settings = Settings(strict=True, emulate=False, float32_terms=terms, main_loop=None, assumed_gpu=H100)
+    return Trace(program, rewrite(program.graph, settings), batch)

@@ -1,0 +1,118 @@
+"""Exported files give their model's results."""
+
+import copy
+from random import Random
+
+import pytest
+import torch
+from chains import random_chain
+from exports import ModelInMemory, exported, write_model
+from support import assert_matches_float64, relative_error, seeds
+
+from voxfuse.bench.accuracy import randomise, varied
+from voxfuse.bench.problems import PROBLEMS
+from voxfuse.check import Check
+from voxfuse.model_file import ModelFile
+
+NORM_THEN_MEAN = (
+    "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)",
+    "return self.norm(self.conv(x)).mean(dim=(1, 2, 3, 4))",
+    "torch.rand(2, 3, 5, 8, 9)",
+)
+WITH_STATE = (
+    "self.conv, self.norm, self.drop = nn.Conv3d(2, 4, 1), nn.BatchNorm3d(4), nn.Dropout(0.5)",
+    "return self.drop(self.norm(self.conv(x)))",
+    "torch.rand(2, 2, 3, 4, 5)",
+)
+
+
+def assert_export_matches(model, inputs, device, folder, *, batches=(), hopper=True, backward=False):
+    new = exported(ModelInMemory(folder, model, inputs), device, hopper=hopper)
+
+    def as_exported(inner):
+        twin = new.model("ModelNew")
+        twin.inner = inner
+        return twin
+
+    for batch in (len(inputs[0]), *batches):
+        resized = varied([torch.cat([x] * batch)[:batch].to(device) for x in inputs])
+        new.steps.clear()
+        assert_matches_float64(model.to(device), resized, backward=backward, tolerance=3e-5, compiler=as_exported)
+        assert new.steps
+    assert "aten.convolution" not in new.source
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_problems(device, full_float32, tmp_path, name):
+    problem = PROBLEMS[name]
+    hopper = problem.shape[1] > 8  # mma.sync is slow to emulate
+    model = randomise(problem.model(revealing=True))
+    assert_export_matches(model, problem.inputs(small=True), device, tmp_path, batches=[1], hopper=hopper)
+
+
+@seeds(on_emulator=4, on_gpu=6)
+def test_random_chains(device, seed, full_float32, tmp_path):
+    model, input = random_chain(Random(6000 + seed))
+    print(model)
+    assert_export_matches(randomise(model), [input], device, tmp_path, backward=True)
+
+
+def test_several_layers_inputs_and_results(device, full_float32, tmp_path):
+    path = write_model(
+        tmp_path / "model.py",
+        "self.down, self.up = nn.Conv3d(2, 4, 3, 2, 1), nn.ConvTranspose3d(4, 2, 2, 2)\n"
+        "self.head, self.offset = nn.Conv3d(4, 3, 1), torch.arange(3.0).view(3, 1, 1, 1)",
+        "low = F.gelu(self.down(x))\n"
+        "joined = torch.cat([self.up(low), skip * scale], 1)\n"
+        "return {'logits': self.head(joined) + self.offset, 'rest': [low.flatten(1).sort().values, None]}",
+        "torch.rand(2, 2, 4, 6, 8), torch.rand(2, 2, 4, 6, 8), 0.5",
+        "x, skip, scale",
+    )
+    file = ModelFile(path)
+    new, model = exported(file, device), file.model().double()
+    twin = new.model("ModelNew").to(device)
+    twin.load_state_dict(model.state_dict())
+    x, skip = torch.rand(2, 5, 2, 4, 6, 8)
+    ours, exact = twin(x.to(device), skip.to(device), 0.5), model(x.double(), skip.double(), 0.5)
+    assert len(new.steps) >= 3
+    assert ours["rest"][1] is None
+    assert relative_error(ours["logits"], exact["logits"]) < 1e-5
+    assert relative_error(ours["rest"][0], exact["rest"][0]) < 1e-5
+    with pytest.raises(ValueError, match=r"built for scale = 0\.5, but got 2"):
+        twin(x.to(device), skip.to(device), 2)
+
+
+def test_modes_statistics_and_dropout(device, full_float32, tmp_path):
+    file = ModelFile(write_model(tmp_path / "model.py", *WITH_STATE))
+    new, model = exported(file, device), randomise(file.model()).double()
+    twin, x = new.model("ModelNew").to(device), torch.randn(3, 2, 3, 4, 5)
+    twin.load_state_dict(model.state_dict())
+
+    ours, whole = twin(x.to(device)), model(x.double())
+    kept = (ours != 0).cpu()
+    assert 0.3 < kept.float().mean() < 0.7
+    assert relative_error(ours, 2 * whole * kept) < 1e-5
+    # Backward must draw the same mask, and leave the statistics alone.
+    ours.square().sum().backward()
+    (2 * whole * kept).square().sum().backward()
+    assert relative_error(twin.norm.weight.grad, model.norm.weight.grad) < 1e-5
+    for mine, exact in zip(twin.buffers(), model.buffers(), strict=True):
+        assert relative_error(mine, exact.double()) < 1e-5
+
+    assert relative_error(twin.eval()(x.to(device)), model.eval()(x.double())) < 1e-5
+    assert new.steps
+
+
+def test_check_passes_and_other_inputs_are_refused(device, tmp_path):
+    file = ModelFile(write_model(tmp_path / "model.py", *NORM_THEN_MEAN))
+    new = exported(file, device)
+    findings = list(Check(file, new, device).findings())
+    assert [finding for finding in findings if not finding.passed] == []
+    assert len(findings) == 5
+    assert new.steps
+
+    twin, x = new.model("ModelNew").to(device), torch.rand(2, 3, 5, 8, 9, device=device)
+    torch.testing.assert_close(copy.deepcopy(twin)(x.to(memory_format=torch.channels_last_3d)), twin(x))
+    for wrong in (x[:, :, 1:], x[:, :2], x.double(), x[:0], x[0]):
+        with pytest.raises(ValueError, match="ModelNew was built for"):
+            twin(wrong)
