@@ -1,0 +1,130 @@
+"""The commands, as a user runs them."""
+
+import json
+
+import pytest
+import torch
+from exports import EXAMPLES, write_model
+from support import run_python
+from typer.testing import CliRunner
+
+from voxfuse.cli import app
+from voxfuse.model_file import ModelFile
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests what happens with no GPU")
+
+
+def voxfuse(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def model(tmp_path):
+    members = "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)"
+    forward = "return self.norm(self.conv(x)).mean(dim=(1, 2, 3, 4))"
+    return write_model(tmp_path / "6_model.py", members, forward, "torch.rand(2, 3, 5, 8, 9)")
+
+
+def test_bench_checks_names_and_files(model, tmp_path):
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
+    result = voxfuse("bench", "L2-6", "nnunet_head:weight-gradient", model, "--json", figures, "--plot", chart)
+    assert result.exit_code == 0, result.output
+    entries = json.loads(figures.read_text())["results"]
+    assert [entry["name"] for entry in entries] == ["L2-6", "nnunet_head:weight-gradient", "6_model.py"]
+    assert all(entry["passed"] and bool(entry["costs"]) == torch.cuda.is_available() for entry in entries)
+    assert "max_pool3d" in entries[0]["plan"]
+    assert ("nothing was timed" in result.output) != torch.cuda.is_available()
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_fails_on_a_wrong_result(model, monkeypatch):
+    monkeypatch.setattr("voxfuse.bench.workloads.optimize", lambda _: lambda x: x.new_zeros(len(x)))
+    result = voxfuse("bench", model)
+    assert result.exit_code == 1
+    assert "WRONG" in result.output
+
+
+def test_bench_suggests_names():
+    result = voxfuse("bench", "nnunet_32_3")
+    assert result.exit_code == 2
+    assert "nnunet_32_32" in result.stderr
+
+
+@without_gpu
+def test_explain_plans_for_an_h100():
+    result = run_python("-m", "voxfuse", "explain", next(path for path in EXAMPLES if "softmax" in path.name))
+    assert result.returncode == 0, result.stderr
+    assert "kernel: wgmma" in result.stdout
+    assert "merge pools" in result.stdout
+
+
+@without_gpu
+def test_export_takes_a_file_from_windows(model, tmp_path):
+    source = f"# Größe\n{model.read_text()}\nclass Unused:\n    pass\n\nif __name__ == '__main__':\n    main()\n"
+    model.write_text(source, encoding="utf-8-sig", newline="\r\n")
+    result = voxfuse("export", model, "-o", tmp_path / "new.py")
+    assert result.exit_code == 0, result.output
+    assert "Precision: fp32" in result.output
+    assert "no GPU" in result.output
+    new = ModelFile(tmp_path / "new.py")
+    assert new.model("ModelNew").state_dict().keys() == ModelFile(model).model().state_dict().keys()
+    assert new.inputs()[0].shape == (2, 3, 5, 8, 9)
+    assert "pass" not in new.source.split()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (None, None, "No such file"),
+        ("def get_inputs():", "def get_inputs(:", "SyntaxError"),
+        ("class Model", "class Net", "does not define Model"),
+        ("def get_inputs", "def inputs", "does not define get_inputs"),
+        ("self.norm(self.conv(x))", "x", "no 3D convolution"),
+        ("import torch\n", "import torch, absent_package\n", "line 1: ModuleNotFoundError"),
+        ("rand(2, 3,", "rand(2, 4,", "channel"),
+    ],
+)
+def test_a_bad_model_file_gets_one_line(model, tmp_path, old, new, cause):
+    model.write_text(model.read_text().replace(old, new)) if old else model.unlink()
+    output = tmp_path / "new.py"
+    output.write_text("earlier")
+    result = voxfuse("export", model, "-o", output)
+    assert result.exit_code == 2
+    assert len(result.stderr.splitlines()) == 1
+    assert cause in result.stderr
+    assert output.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("command", ["bench", "explain"])
+def test_a_model_that_cannot_run_gets_one_line(model, command):
+    model.write_text(model.read_text().replace("rand(2, 3,", "rand(2, 4,"))
+    result = voxfuse(command, model)
+    assert result.exit_code == 2
+    assert "channel" in result.stderr.splitlines()[-1]
+
+
+def test_export_does_not_overwrite_its_input(model):
+    before = model.read_text()
+    assert "it is the model file" in voxfuse("export", model, "-o", model).stderr
+    assert model.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failure"),
+    [
+        ("", "", None),
+        ("return self.norm", "return 0 * self.norm", "values"),
+        ("self.norm(self.conv(x))", "F.group_norm(self.conv(x), 2)", "values"),
+        ("4))", "4), keepdim=True)", "shapes"),
+        ("self.conv(x)", "self.conv(x.detach())", "gradients"),
+        ("return self.norm(self.conv(x))", "y = self.conv(x.clone()); x.data.zero_(); return self.norm(y)", "inputs"),
+        ("self.conv", "self.layer", "parameters"),
+        ("return self", "return 1 / 0 + self", "values"),
+    ],
+)
+def test_check_judges_any_file(model, tmp_path, old, new, failure):
+    candidate = tmp_path / "new.py"
+    candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
+    result = voxfuse("check", model, candidate)
+    assert result.exit_code == (1 if failure else 0), result.output
+    assert (f"FAILED {failure}" if failure else "ok     gradients") in result.output
