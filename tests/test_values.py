@@ -66,7 +66,7 @@ def test_a_bad_sample_stays_bad_and_alone(device, launches, full_float32, poison
         assert not ours[~exact.isfinite()].isfinite().any()
     for ours, exact in zip(results[0][:2], results[1], strict=False):
         assert relative_error(ours[::2], exact[::2].detach()) < 2e-3
-    assert len(launches) == 3
+    assert len(launches) == 4
 
 
 @pytest.mark.parametrize(("channels", "size"), [(7, (1, 2, 127)), (54, (2, 1, 1)), (9, (127, 1, 2))])

@@ -88,12 +88,30 @@ def _recompile_if_changed(settings: Settings) -> None:
     install_guard(GlobalStateSource().make_guard(add_check))
 
 
+def _is_thin_subclass(argument: Any) -> bool:
+    """Such as MONAI's MetaTensor. Dynamo has already traced its `__torch_function__`, and it has no dispatch."""
+    is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass and type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _on_plain_tensors(compiled: Compiled, inputs: Sequence[Any]) -> Compiled:
+    """On a graph's first run AOTAutograd checks each operator, and refuses any that is given a subclass."""
+    thin = list(map(_is_thin_subclass, inputs))
+
+    def call(*arguments: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = [x.as_subclass(torch.Tensor) if is_thin else x for x, is_thin in zip(arguments, thin, strict=True)]
+        return compiled(*plain)
+
+    return call if any(thin) else compiled
+
+
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
     settings = Settings.current()
     _recompile_if_changed(settings)
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     if any(isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu" for tensor in values):
-        return compile_with_inductor(module, inputs, settings)
+        return _on_plain_tensors(compile_with_inductor(module, inputs, settings), inputs)
     if settings.emulate or settings.strict:
-        return compile_without_inductor(module, inputs, settings)
+        return _on_plain_tensors(compile_without_inductor(module, inputs, settings), inputs)
     return module.forward

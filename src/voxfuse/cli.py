@@ -95,7 +95,11 @@ def explain(model: ModelPath) -> None:
     file, device = ModelFile(model), _device()
     module, inputs = file.model().to(device), moved_to(device, file.inputs())
     with torch.no_grad(), file.blamed():
-        decisions = decide(module, inputs, H100 if device.type == "cpu" else None)
+        try:
+            decisions = decide(module, inputs, H100 if device.type == "cpu" else None)
+        except torch._dynamo.exc.TorchRuntimeError:
+            module(*inputs)  # PyTorch's own error names the cause and the line, where Dynamo's buries them
+            raise
     if device.type == "cpu":
         typer.echo("There is no GPU, so PyTorch would run this model here. On an H100:")
     typer.echo(Explanation(tuple(decisions)))

@@ -72,9 +72,10 @@ def _layouts_of_ours(workload: Workload) -> list[str]:
 
 def _check(workload: Workload, model: nn.Module, inputs: list[Any]) -> Accuracy:
     """The worst of the outputs and the gradients, in any layout that is timed."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = _run(workload, *widened(model, inputs, workload.exact_dtype), exact=True)
-    theirs, found = _run(workload, copy.deepcopy(model), inputs), []
+    with workload.blamed():
+        theirs, found = _run(workload, copy.deepcopy(model), inputs), []
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = _run(workload, *widened(model, inputs, workload.exact_dtype), exact=True)
     allowed = tolerance(torch.float16 if workload.trains else theirs[0][0].dtype)
     for layout in _layouts_of_ours(workload):
         twin, twin_inputs = _in_layout(model, inputs, _LAYOUTS[layout])

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -31,6 +31,7 @@ class Workload:
     is_layer: bool = False
     trains: bool = False
     exact_dtype: torch.dtype = torch.float64
+    blamed: Callable[[], AbstractContextManager[None]] = nullcontext  # for errors of the stock model
 
     def accelerated(self, model: nn.Module) -> nn.Module:
         return on_voxfuse(model) if self.is_layer else optimize(model)
@@ -59,9 +60,10 @@ def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
 
 
 def file_workload(file: ModelFile) -> Workload:
-    return Workload(
-        file.path.name, file.model, lambda small: shrunk(file.model(), file.inputs()) if small else file.inputs()
-    )
+    def inputs(small: bool) -> list[Any]:
+        return shrunk(file.model(), file.inputs()) if small else file.inputs()
+
+    return Workload(file.path.name, file.model, inputs, blamed=file.blamed)
 
 
 def _network_workload(name: str, network: Network) -> Workload:

@@ -111,7 +111,7 @@ class Forward:
             if is_tensor(node):
                 self._names[node] = self._checked(node, name, f"inputs[{index}]")
             else:
-                self.lines.append(f'_constant("{name}", inputs[{index}], {self._specs[node].arg.value!r})')  # type: ignore[union-attr]
+                self.lines.append(f'_constant("{name}", inputs[{index}], {self._specs[node].arg.value!r})')
 
     def _assign(self, expression: str) -> str:
         name = next(self._temporaries)
@@ -130,7 +130,7 @@ class Forward:
     def _state(self, node: Node, spec: InputSpec) -> str:
         target = str(spec.target)
         if is_literal(target):
-            values = self._argument(self._program.constants[target].tolist())  # type: ignore[union-attr]
+            values = self._argument(self._program.constants[target].tolist())
             return self._assign(f"torch.tensor({values}, dtype={value(node).dtype}, device=device)")
         # `to` leaves a plain attribute behind when it moves the model.
         return self._checked(

@@ -50,7 +50,7 @@ def scalar_text(scalar: Any) -> str:
     if not isinstance(scalar, Node):
         return repr(scalar)
     if scalar.target in _SCALAR_FORMS:
-        return _SCALAR_FORMS[scalar.target].format(*map(scalar_text, scalar.args))  # type: ignore[index]
+        return _SCALAR_FORMS[scalar.target].format(*map(scalar_text, scalar.args))
     if isinstance(value(scalar), (int, torch.SymInt)) and _expression(value(scalar)).is_polynomial():
         return size_text(value(scalar))
     raise UsageError(f"export cannot write the scalar operation {scalar.target}")

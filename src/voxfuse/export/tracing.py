@@ -56,17 +56,19 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _exported(model: nn.Module, inputs: Sequence[Any], batched: Sequence[bool]) -> ExportedProgram:
-    sizes = torch.export.ShapesCollection()
+    sizes: Any = torch.export.ShapesCollection()
     for tensor, is_batched in zip(inputs, batched, strict=True):
         if is_batched:
             sizes[tensor] = {0: Dim.AUTO}
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's, about its own use of pytrees
-        return torch.export.export(model, tuple(inputs), dynamic_shapes=sizes).run_decompositions(_decompositions())
+        program: ExportedProgram = torch.export.export(model, tuple(inputs), dynamic_shapes=sizes)
+        program = program.run_decompositions(_decompositions())
+    return program
 
 
 def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
-    sizes = (size for node in program.graph.nodes if is_tensor(node) for size in shape(node))
+    sizes: Any = (size for node in program.graph.nodes if is_tensor(node) for size in shape(node))
     return {size.node.expr for size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols}
 
 
@@ -104,7 +106,7 @@ def _fold_scalar_constants(program: ExportedProgram) -> None:
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.CONSTANT_TENSOR and is_literal(spec.target):
-            constant = program.constants[spec.target]  # type: ignore[index]
+            constant = program.constants[spec.target]
             if isinstance(constant, Tensor) and not constant.dim():
                 for user in list(placeholders[spec.arg.name].users):
                     if unreshaped(user) is not user:

@@ -1,4 +1,4 @@
-// Fills a tile from a tensor of any strides. Values pass through registers, where they are rounded to TF32.
+// Fills a tile from a tensor of any strides. Values go through registers, where they are rounded to TF32.
 #pragma once
 #include "tile.cuh"
 
