@@ -18,7 +18,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 x, w = torch.randn(1, 2, 3, 4, 5, device=device), torch.randn(4, 2, 1, 1, 1, device=device)
 with voxfuse.strict(), voxfuse.emulate():
     ours = voxfuse.functional.conv3d(x, w)
-torch.testing.assert_close(ours.double(), torch.conv3d(x.double(), w.double()), rtol=0, atol=0.02)
+    torch.testing.assert_close(ours.double(), torch.conv3d(x.double(), w.double()), rtol=0, atol=0.02)
 """
 FILL_CACHE = """
 import os, runpy, sys, time

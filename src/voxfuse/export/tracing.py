@@ -63,8 +63,7 @@ def _exported(model: nn.Module, inputs: Sequence[Any], batched: Sequence[bool]) 
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's, about its own use of pytrees
         program: ExportedProgram = torch.export.export(model, tuple(inputs), dynamic_shapes=sizes)
-        program = program.run_decompositions(_decompositions())
-    return program
+        return program.run_decompositions(_decompositions())  # type: ignore[no-any-return]
 
 
 def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
