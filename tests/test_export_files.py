@@ -5,12 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import create_autospec
 
 import pytest
 import torch
 from exports import EXAMPLES, with_whole_headers, write_model
 from support import run_python
+from torch.utils import cpp_extension
 
+from voxfuse.export import standalone
 from voxfuse.export.writer import export_text
 from voxfuse.model_file import ModelFile
 from voxfuse.runtime.headers import with_headers
@@ -61,6 +65,25 @@ def test_leaving_out_unused_code_changes_no_instruction(tmp_path):
     assert codes[0] == codes[1]
     assert "Erf" in sources[1]
     assert "Erf" not in sources[0]
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("capability", "target"),
+    [((9, 0), "compute_90a,code=sm_90a"), ((8, 9), "compute_89,code=sm_89"), ((99, 0), "compute_80,code=compute_80")],
+)
+def test_the_build_that_load_inline_writes(tmp_path, monkeypatch, capability, target):
+    """Up to the call of ninja, since linking needs a CUDA build of PyTorch."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(Path(shutil.which("nvcc")).parents[1]))
+    monkeypatch.setattr(cpp_extension, "_jit_compile", build := create_autospec(cpp_extension._jit_compile))
+    monkeypatch.setattr(standalone, "_CUDA_SOURCE", "// kernels")
+    standalone._extension.__wrapped__(torch.device("cuda", 0))
+    _, sources, _, cuda_flags, *_ = build.call_args.args
+    assert [Path(source).name for source in sources] == ["main.cpp", "cuda.cu"]
+    assert 'm.def("run"' in Path(sources[0]).read_text()
+    assert f"-gencode=arch={target}" in cuda_flags
 
 
 def test_the_same_seed_gives_the_same_weights_without_voxfuse(tmp_path):

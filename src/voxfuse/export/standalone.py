@@ -39,7 +39,7 @@ def _extension(device: torch.device) -> Any:
     lean: Any = {"no_implicit_headers": True}.keys() & inspect.signature(cpp_extension.load_inline).parameters
     name = "voxfuse_" + hashlib.sha256(repr((_CUDA_SOURCE, _BINDING_SOURCE, flags)).encode()).hexdigest()[:16]
     return cpp_extension.load_inline(
-        name, _BINDING_SOURCE, _CUDA_SOURCE, ["run"], extra_cuda_cflags=flags, **dict.fromkeys(lean, True)
+        name, _BINDING_SOURCE, _CUDA_SOURCE, functions=["run"], extra_cuda_cflags=flags, **dict.fromkeys(lean, True)
     )
 
 
