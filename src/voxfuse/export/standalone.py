@@ -7,6 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import cpp_extension
@@ -38,9 +39,10 @@ def _extension(device: torch.device) -> Any:
     # Without PyTorch's headers nvcc takes seconds, not a minute.
     lean: Any = {"no_implicit_headers": True}.keys() & inspect.signature(cpp_extension.load_inline).parameters
     name = "voxfuse_" + hashlib.sha256(repr((_CUDA_SOURCE, _BINDING_SOURCE, flags)).encode()).hexdigest()[:16]
-    return cpp_extension.load_inline(
-        name, _BINDING_SOURCE, _CUDA_SOURCE, functions=["run"], extra_cuda_cflags=flags, **dict.fromkeys(lean, True)
-    )
+    options: Any = dict(dict.fromkeys(lean, True), functions=["run"], extra_cuda_cflags=flags)
+    # Older PyTorch adds targets of its own to ours, and a plain sm_90 rejects wgmma.
+    with mock.patch.object(cpp_extension, "_get_cuda_arch_flags", lambda *_: [], create=True):
+        return cpp_extension.load_inline(name, _BINDING_SOURCE, _CUDA_SOURCE, **options)
 
 
 def _generator(device: torch.device) -> torch.Generator:
