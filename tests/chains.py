@@ -8,7 +8,8 @@ from voxfuse.bench.problems import Apply
 
 ACTIVATIONS = {
     "relu": nn.ReLU,
-    "leaky relu": lambda: nn.LeakyReLU(0.2, inplace=True),
+    # On a copy, since the stage before it may have saved its result for backward.
+    "leaky relu": lambda: nn.Sequential(Apply(torch.clone), nn.LeakyReLU(0.2, inplace=True)),
     "prelu": nn.PReLU,
     "elu": nn.ELU,
     "gelu": nn.GELU,
