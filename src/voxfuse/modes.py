@@ -18,8 +18,9 @@ DTYPE_NAMES = {getattr(torch, name): name for name in ELEMENT_BYTES}
 
 
 class _Switches(threading.local):
-    strict = False
-    emulate = False
+    def __init__(self) -> None:
+        # Not class attributes, which Dynamo in PyTorch 2.11 would read in place of the thread's own.
+        self.strict = self.emulate = False
 
 
 switches = _Switches()

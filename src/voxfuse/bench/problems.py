@@ -18,7 +18,7 @@ class Apply(nn.Module):
         self.learnt = nn.ParameterList(torch.randn(shape) for shape in shapes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.function(x, *self.learnt)
+        return self.function(x, *self.parameters())
 
 
 class AddSecondInput(nn.Module):
