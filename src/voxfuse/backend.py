@@ -15,6 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
+from voxfuse.dropin import PLAIN_TYPES
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.decompositions import decompositions
 from voxfuse.graph.nodes import hint, results_of, value
@@ -90,7 +91,7 @@ def _recompile_if_changed(settings: Settings) -> None:
 
 def _is_thin_subclass(argument: Any) -> bool:
     """Such as MONAI's MetaTensor. Dynamo has already traced its `__torch_function__`, and it has no dispatch."""
-    is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in (torch.Tensor, torch.nn.Parameter)
+    is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in PLAIN_TYPES
     return is_subclass and type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 

@@ -73,9 +73,8 @@ class Check:
             parameters = [by_name[name] for name, _ in self._model.named_parameters()]
             return gradients([*tensors_in(inputs), *parameters], outputs)
 
-    def _accuracy(self, found: list[Tensor], inputs: list[Any], backward: bool) -> tuple[Accuracy, list[Tensor]]:
+    def _accuracy(self, found: list[Tensor], theirs: list[Tensor], inputs: list[Any], backward: bool) -> Accuracy:
         exact = self._results(*widened(self._model, _copied(inputs, backward)), backward)
-        theirs = self._results(copy.deepcopy(self._model), _copied(inputs, backward), backward)
         allowed = tolerance(theirs[0].dtype)
         # Each tensor alone, or a large one would hide the rest. The gradient of a bias before a norm is all rounding.
         each = [
@@ -83,7 +82,7 @@ class Check:
             for ours, pytorch, wanted in zip(found, theirs, exact, strict=False)
         ]
         together = Accuracy(relative_error(found, exact), relative_error(theirs, exact), allowed)
-        return Accuracy.worst([together, *(accuracy for accuracy in each if accuracy.pytorch < 0.1)]), theirs
+        return Accuracy.worst([together, *(accuracy for accuracy in each if accuracy.pytorch < 0.1)])
 
     def _forward(self) -> Iterator[Finding]:
         accuracies, is_unchanged = [], True
@@ -91,14 +90,13 @@ class Check:
             inputs = self._fresh_inputs()
             given, changed_by_model = _copied(inputs), _copied(inputs)
             found = self._results(self._new, given, backward=False)
-            self._results(copy.deepcopy(self._model), changed_by_model, backward=False)
-            accuracy, theirs = self._accuracy(found, inputs, backward=False)
+            theirs = self._results(copy.deepcopy(self._model), changed_by_model, backward=False)
             if _described(found) != _described(theirs):
                 yield Finding("shapes", False, f"{_described(found)}, where Model gives {_described(theirs)}")
                 return
             if trial == 0:
                 yield Finding("shapes", True, _described(found))
-            accuracies.append(accuracy)
+            accuracies.append(self._accuracy(found, theirs, inputs, backward=False))
             is_unchanged &= all(map(torch.equal, tensors_in(given), tensors_in(changed_by_model)))
         worst = Accuracy.worst(accuracies)
         note = "" if any(tensor.any() for tensor in theirs) else "; Model's output is all zeros, so this shows little"
@@ -107,7 +105,9 @@ class Check:
 
     def _backward(self) -> Iterator[Finding]:
         inputs = self._fresh_inputs()
-        accuracy, _ = self._accuracy(self._results(self._new, _copied(inputs, True), backward=True), inputs, True)
+        found = self._results(self._new, _copied(inputs, True), backward=True)
+        theirs = self._results(copy.deepcopy(self._model), _copied(inputs, True), backward=True)
+        accuracy = self._accuracy(found, theirs, inputs, backward=True)
         yield Finding("gradients", accuracy.passed, str(accuracy))
 
     def _state(self) -> Finding:

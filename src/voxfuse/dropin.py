@@ -14,7 +14,7 @@ from voxfuse import ops
 from voxfuse.modes import obstacle, strict_error, switches
 from voxfuse.region import Convolution, Triple, triple
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _is_integer(value: Any) -> bool:
@@ -84,7 +84,7 @@ def _is_unobserved(tensors: list[Tensor]) -> bool:
     """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or (recording and tensor.requires_grad):
+        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
             return False
     return not (
         torch._C._len_torch_dispatch_stack()

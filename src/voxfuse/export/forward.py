@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from math import isfinite
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from voxfuse.export.loops import Loop, can_compute
 from voxfuse.export.sizes import scalar_text, shape_text, size_at, size_text
 from voxfuse.export.tracing import Trace, is_literal
 from voxfuse.graph.nodes import hint, is_tensor, packet, prims, product, results_of, shape, value
-from voxfuse.graph.vocabulary import is_float, is_reshape, unreshaped
+from voxfuse.graph.vocabulary import is_float, is_random, is_reshape, unreshaped
 from voxfuse.layout import Layout
 from voxfuse.model_file import UsageError
 from voxfuse.modes import DTYPE_NAMES
@@ -61,8 +62,8 @@ def _dense_layout(node: Node) -> Layout:
 class Forward:
     """`lines` take `model` and `inputs`, and return the tensors among the model's results."""
 
-    def __init__(self, trace: Trace, input_names: Sequence[str], terms: int, table: StepTable) -> None:
-        self._program, self._terms, self._table = trace.program, terms, table
+    def __init__(self, trace: Trace, input_names: Sequence[str], table: StepTable) -> None:
+        self._program, self._settings, self._table = trace.program, trace.settings, table
         self._names: dict[Node, str] = {}
         self._temporaries = (f"t{number}" for number in count())
         self.lines: list[str] = []
@@ -73,10 +74,9 @@ class Forward:
             raise UsageError("export takes tensors and plain values as inputs, not lists or dicts of them")
         self._read_inputs(inputs, input_names, is_batch_free=trace.batch is not None)
 
-        for node in graph.nodes:
-            # In the graph's order, so that random numbers are drawn in the model's.
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                self._tensor(node)
+        # In the graph's order, so that random numbers are drawn in the model's.
+        for node in filter(is_random, graph.nodes):
+            self._tensor(node)
         results = [
             (spec, self._tensor(node))
             for node, spec in zip(results_of(graph), signature.output_specs, strict=True)
@@ -175,7 +175,7 @@ class Forward:
         region = read_region(text)  # type: ignore[arg-type]
         region = replace(region, outputs=tuple(replace(output, order=DEFAULT_ORDER) for output in region.outputs))
         input_layout, weight_layout, *layouts = map(_dense_layout, tensors)
-        terms = self._terms if input_layout.dtype == "float32" else 1
+        terms = self._settings.terms(tensors[0])
         problem = RegionProblem(region, input_layout, tuple(layouts), triple(size), terms)  # type: ignore[arg-type]
         samples = size_text(shape(tensors[0])[0])
         step = steps.region_step(_PLACEHOLDER, problem, weight_layout, samples)
@@ -194,7 +194,7 @@ class Forward:
         if isinstance(argument, Node):
             is_scalar = isinstance(value(argument), (int, float, torch.SymInt, torch.SymFloat))
             return scalar_text(argument) if is_scalar else self._tensor(argument)
-        if isinstance(argument, float) and not -float("inf") < argument < float("inf"):
+        if isinstance(argument, float) and not isfinite(argument):
             return f'float("{argument}")'
         return "device" if isinstance(argument, torch.device) else repr(argument)
 

@@ -115,7 +115,7 @@ class Loop:
     """`store` puts a node in memory, by a step of its own. `tensors` are those that this one reads."""
 
     def __init__(self, root: Node, stored: Container[Node], store: Callable[[Node], object]) -> None:
-        self._root, self._stored, self._store, self._names = root, stored, store, count()
+        self._stored, self._store, self._names = stored, store, count()
         self.tensors: list[Node] = []
         self.lanes, self._is_reducing = 1, False
         self._scope = _Scope(hint(product(shape(root))))

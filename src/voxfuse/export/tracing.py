@@ -37,6 +37,7 @@ _WHOLE = {"addcmul", "addcdiv", "lerp"}  # their pieces exist only inside Induct
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
+    settings: Settings
     decisions: list[Decision]
     batch: sympy.Symbol | None  # None if the model takes one batch size only
 
@@ -128,4 +129,4 @@ def trace(model: nn.Module, inputs: Sequence[Any], terms: int) -> Trace:
     view_to_reshape(program.graph_module)
     program.graph.eliminate_dead_code()
     settings = Settings(strict=True, emulate=False, float32_terms=terms, main_loop=None, assumed_gpu=H100)
-    return Trace(program, rewrite(program.graph, settings), batch)
+    return Trace(program, settings, rewrite(program.graph, settings), batch)

@@ -98,7 +98,7 @@ def export_text(file: ModelFile, precision: str) -> Export:
             traced = trace(twin, inputs, TERMS[precision])
         if not traced.decisions:
             raise UsageError(f"{file.path}: Model runs no 3D convolution")
-        forward = Forward(traced, names, TERMS[precision], table)
+        forward = Forward(traced, names, table)
         bodies[modes] = "\n".join(forward.lines)
         traces.append((traced, forward.batches))
     if len({_results_text(traced) for traced, _ in traces}) > 1:

@@ -17,6 +17,7 @@ from voxfuse.graph.vocabulary import (
     inductor_can_fuse,
     is_float,
     is_pool,
+    is_random,
     read_constant,
     read_pointwise,
     read_pool,
@@ -48,12 +49,8 @@ def _is_graph_output(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
 
-def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
 def _operand_refusal(operand: Node, anchor: Anchor, descendants: Collection[Node]) -> str | None:
-    if any(map(_is_random, [operand, *operand.all_input_nodes])):
+    if any(map(is_random, [operand, *operand.all_input_nodes])):
         return "it draws random numbers"
     if not is_float(operand) or value(operand).device != value(anchor.node).device:
         return "an operand is not a float tensor on the same device"

@@ -96,6 +96,10 @@ def is_float(node: Node) -> bool:
     return is_tensor(node) and value(node).dtype in DTYPE_NAMES
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def pointwise_operation(node: Node) -> str | None:
     return _POINTWISE.get(packet(node))
 
