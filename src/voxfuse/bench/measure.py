@@ -50,6 +50,12 @@ def moved_to(device: torch.device, inputs: Sequence[Any]) -> list[Any]:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), list(inputs))  # type: ignore[no-any-return]
 
 
+def _inputs_on(device: torch.device, workload: Workload) -> list[Any]:
+    """Small ones for the emulator. A CPU would take seconds to draw the large ones."""
+    with device:
+        return moved_to(device, workload.inputs(device.type == "cpu"))
+
+
 def _in_layout(model: nn.Module, inputs: list[Any], layout: torch.memory_format) -> tuple[nn.Module, list[Any]]:
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(memory_format=layout) if tensor.dim() == 5 else tensor
@@ -102,7 +108,7 @@ def _step(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[
 def _time(
     workload: Workload, device: torch.device, report: Callable[[str], None]
 ) -> tuple[float, dict[str, timing.Cost]]:
-    model, inputs, costs = workload.model().to(device), moved_to(device, workload.inputs(False)), {}
+    model, inputs, costs = workload.model().to(device), _inputs_on(device, workload), {}
 
     def time(name: str, layout: str, prepare: Callable[[nn.Module], Any], autotune: bool = True) -> None:
         report(name + layout)
@@ -132,7 +138,7 @@ def measure(workload: Workload, device: torch.device, report: Callable[[str], No
     torch.compiler.reset()
     emulated = device.type == "cpu"
     model = randomise((workload.checked_model or workload.model)().to(device))
-    inputs = varied(moved_to(device, workload.inputs(emulated)))
+    inputs = varied(_inputs_on(device, workload))
     with emulate() if emulated else nullcontext():
         accuracy = _check(workload, model, inputs)
         with torch.no_grad(), workload.autocast(device):

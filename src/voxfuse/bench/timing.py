@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from voxfuse.region import Convolution
 
 _FLUSH_BYTES = 256 << 20
-_SECONDS_TO_SPEND = 0.3
+_SECONDS_TO_SPEND = 0.1
 _H100_FLOPS_PER_BYTE_OF_ELEMENT = 1.6e15  # 400 TFLOP/s in TF32, 800 in 16 bits
 _H100_BANDWIDTH = 3.0e12
 

@@ -61,7 +61,8 @@ def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
 
 def file_workload(file: ModelFile) -> Workload:
     def inputs(small: bool) -> list[Any]:
-        return shrunk(file.model(), file.inputs()) if small else file.inputs()
+        with torch.device("cpu"):  # as the file's author ran it
+            return shrunk(file.model(), file.inputs()) if small else file.inputs()
 
     return Workload(file.path.name, file.model, inputs, blamed=file.blamed)
 

@@ -3,11 +3,13 @@
 
 #ifdef __CUDACC__
 #define VF_DEVICE __device__ __forceinline__
+#define VF_INLINE __attribute__((always_inline))  // for lambdas: a call between wgmma instructions serialises them
 #define VF_CONSTEXPR __host__ __device__ constexpr
 #define VF_KERNEL(name, threads, Arguments) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments)
 #else
 #define VF_DEVICE inline
+#define VF_INLINE
 #define VF_CONSTEXPR constexpr
 #define VF_KERNEL(name, threads, Arguments) extern "C" void name(const Arguments& arguments)
 #endif

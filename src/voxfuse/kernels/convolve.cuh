@@ -99,7 +99,7 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
   RingReader<G> ring;
   if constexpr (G::kResidentWeights) wait_phase(ring.resident_filled(), 0);
 
-  for_each_item<G>(sizes, [&](const Item& item) {
+  for_each_item<G>(sizes, [&](const Item& item) VF_INLINE {
     Place<G> place{sizes, item, consumer, thread, item.first_plane};
     PlanesInFlight<G> planes;
     epilogue.for_each_port([&](auto& port) { port.begin(place); });
@@ -107,8 +107,8 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
     for (int step = G::Depth::first_step(item.first_plane); step <= G::Depth::last_step(item.end_plane - 1); ++step) {
 #pragma unroll 1
       for (int slice = 0; slice < slices_in<G>(sizes, step); ++slice)
-        ring.read([&] { planes.add(loop, ring.data() + own_cells * kCellBytes, weights_of(ring, slice)); });
-      unroll<G::Depth::kPlanes>([&](auto index) {
+        ring.read([&]() VF_INLINE { planes.add(loop, ring.data() + own_cells * kCellBytes, weights_of(ring, slice)); });
+      unroll<G::Depth::kPlanes>([&](auto index) VF_INLINE {
         place.plane = step * G::Depth::kPlanes - G::Depth::kLag + index.value;
         if (place.plane >= item.first_plane && place.plane < item.end_plane)
           epilogue.apply(place, planes.template finished<index.value>());
@@ -124,8 +124,8 @@ template <class G, template <class> class MainLoop, class Epilogue, int Tensors>
 VF_DEVICE void convolve(const Arguments<Tensors>& arguments) {
   static_assert(Ring<G>::kBytes + G::kConsumers * Epilogue::kScratchBytes == G::kSharedBytes,
                 "the planner and the kernel disagree on shared memory");
-  split_roles<G>([&](int thread) { load_planes<G>(arguments, thread); },
-                 [&](int consumer, int thread) { sum_planes<G, MainLoop<G>, Epilogue>(arguments, consumer, thread); });
+  split_roles<G>([&](int thread) VF_INLINE { load_planes<G>(arguments, thread); },
+                 [&](int consumer, int thread) VF_INLINE { sum_planes<G, MainLoop<G>, Epilogue>(arguments, consumer, thread); });
 }
 
 }  // namespace voxfuse

@@ -30,11 +30,11 @@ struct Product {
 template <class G, class Body>
 VF_DEVICE void for_each_product(const Body& body) {
   constexpr int kPasses = G::Input::kTerms == 1 ? 1 : 3, kWeightCells = G::weight_cells();
-  unroll<kPasses * G::kPhases>([&](auto index) {
+  unroll<kPasses * G::kPhases>([&](auto index) VF_INLINE {
     constexpr int kPass = index.value / G::kPhases, kPhase = index.value % G::kPhases;
     constexpr int kInputCell = kPasses == 3 && kPass == 0 ? G::Input::kTermCells : 0;
     constexpr int kWeightCell = (kPass == 1 ? kWeightCells : 0) + G::products_before(kPhase) * 2 * G::kWidth;
-    unroll<G::products_in(kPhase) * G::kTiles>([&](auto inner) {
+    unroll<G::products_in(kPhase) * G::kTiles>([&](auto inner) VF_INLINE {
       constexpr int kProduct = inner.value / G::kTiles, kTile = inner.value % G::kTiles;
       constexpr int kRowCell = kInputCell + kTile / G::kTilesAcross * G::kDownCells, kColumn = kTile % G::kTilesAcross;
       constexpr int kFirst = kRowCell + G::Input::cell_of(0, 0, kColumn, G::unit_of(kPhase, kProduct, 0));
@@ -72,7 +72,7 @@ struct WgmmaLoop {
     await_turn();
     pin_all();
     wgmma_begin();
-    for_each_product<G>([&](int m_tile, int phase, Product product, bool is_first) {
+    for_each_product<G>([&](int m_tile, int phase, Product product, bool is_first) VF_INLINE {
       wgmma<typename G::Element, G::kWidth>(
           sums.at[m_tile][phase],
           descriptor(tile_cell + product.first_cell, product.second_cell - product.first_cell, G::kOctetCells),
@@ -106,7 +106,7 @@ struct MmaSyncLoop {
     const unsigned weight_row = weights + (lane / 8 % 2 * G::kWidth + lane % 8) * kCellBytes;
     if constexpr (Fresh) sums.for_each([](float& sum, int, int, int) { sum = 0; });
     Words<2> columns[G::kWidth / 8];
-    for_each_product<G>([&](int m_tile, int phase, Product product, bool) {
+    for_each_product<G>([&](int m_tile, int phase, Product product, bool) VF_INLINE {
       const int cell = product.first_cell + lane / 16 * (product.second_cell - product.first_cell);
       const Words<4> sites = load_matrices<4>(site_row + cell * kCellBytes);
 #pragma unroll

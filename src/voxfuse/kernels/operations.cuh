@@ -12,7 +12,7 @@ VF_DEVICE float round_to(float value) {
   return kSame<T, Half> ? widen_half(pair) : bits_float(pair << 16);
 }
 
-VF_DEVICE float exponential(float value) { return approximate_exp2(value * 1.4426950408889634f); }
+VF_DEVICE float exponential(float value) { return flushing_exp2(value * 1.4426950408889634f); }
 
 #define VF_OPERATION(Name, parameters, result)                    \
   struct Name {                                                   \
@@ -22,14 +22,14 @@ VF_DEVICE float exponential(float value) { return approximate_exp2(value * 1.442
 VF_OPERATION(Add, (float a, float b), a + b)
 VF_OPERATION(Subtract, (float a, float b), a - b)
 VF_OPERATION(Multiply, (float a, float b), a * b)
-VF_OPERATION(Divide, (float a, float b), approximate_divide(a, b))
+VF_OPERATION(Divide, (float a, float b), a * approximate_reciprocal(b))  // values that share b share the work
 VF_OPERATION(Remainder, (float a, float b), fmodf(a, b) + (fmodf(a, b) * copysignf(1, b) < 0 ? b : 0))
 VF_OPERATION(Power, (float a, float b), b == 2 ? a * a : b == 3 ? a * a * a : powf(a, b))
 VF_OPERATION(Maximum, (float a, float b), max_keeping_nan(a, b))
 VF_OPERATION(Minimum, (float a, float b), min_keeping_nan(a, b))
 VF_OPERATION(Negate, (float a), -a)
 VF_OPERATION(Abs, (float a), fabsf(a))
-VF_OPERATION(Reciprocal, (float a), approximate_divide(1, a))
+VF_OPERATION(Reciprocal, (float a), approximate_reciprocal(a))
 VF_OPERATION(Sqrt, (float a), sqrtf(a))
 VF_OPERATION(Rsqrt, (float a), approximate_rsqrt(a))
 VF_OPERATION(Exp, (float a), exponential(a))
@@ -38,7 +38,7 @@ VF_OPERATION(Log, (float a), logf(a))
 VF_OPERATION(Log1p, (float a), log1pf(a))
 VF_OPERATION(Erf, (float a), erff(a))
 VF_OPERATION(Tanh, (float a), tanhf(a))
-VF_OPERATION(Sigmoid, (float a), approximate_divide(1, 1 + exponential(-a)))
+VF_OPERATION(Sigmoid, (float a), flushing_reciprocal(1 + exponential(-a)))
 VF_OPERATION(Relu, (float a), max_keeping_nan(a, 0))
 VF_OPERATION(Equal, (float a, float b), a == b)
 VF_OPERATION(NotEqual, (float a, float b), a != b)

@@ -71,9 +71,10 @@ VF_DEVICE float widen_half(unsigned short bits) {
     asm(instruction " %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));  \
     return a;                                                    \
   }
-VF_UNARY(approximate_exp2, "ex2.approx.f32")
+VF_UNARY(flushing_exp2, "ex2.approx.ftz.f32")  // subnormals become zero, which saves three instructions
+VF_UNARY(flushing_reciprocal, "rcp.approx.ftz.f32")
+VF_UNARY(approximate_reciprocal, "rcp.approx.f32")
 VF_UNARY(approximate_rsqrt, "rsqrt.approx.f32")
-VF_BINARY(approximate_divide, "div.full.f32")
 VF_BINARY(max_keeping_nan, "max.NaN.f32")
 VF_BINARY(min_keeping_nan, "min.NaN.f32")
 

@@ -9,7 +9,8 @@ struct Total {
   static constexpr int kResults = 1;
   float value = Reduction::identity();
 
-  VF_DEVICE void take(float next, bool, float) { value = Reduction::apply(value, next); }
+  VF_DEVICE void expect(float) {}
+  VF_DEVICE void take(float next) { value = Reduction::apply(value, next); }
   VF_DEVICE Cell summary(float count) const { return {{float_bits(count), float_bits(value), 0, 0}}; }
   static VF_DEVICE Cell merge(const Cell& a, const Cell& b) {
     return Total{Reduction::apply(bits_float(a.at[1]), bits_float(b.at[1]))}.summary(bits_float(a.at[0]) + bits_float(b.at[0]));
@@ -19,13 +20,13 @@ struct Total {
   }
 };
 
-// Mean and biased variance. Sums are taken about the first value seen, so a large mean does not cancel.
+// Mean and biased variance. Sums are taken about a value of the first plane, so a large mean does not cancel.
 struct Moments {
   static constexpr int kResults = 2;
   float pivot = 0, sum = 0, squares = 0;
 
-  VF_DEVICE void take(float next, bool may_be_first, float count) {
-    if (may_be_first && count == 0) pivot = next;
+  VF_DEVICE void expect(float typical) { pivot = typical; }
+  VF_DEVICE void take(float next) {
     sum += next - pivot;
     squares += (next - pivot) * (next - pivot);
   }
@@ -35,13 +36,13 @@ struct Moments {
   }
 
   VF_DEVICE Cell summary(float count) const {
-    const float shift = approximate_divide(sum, larger(count, 1.f));
+    const float shift = sum * flushing_reciprocal(larger(count, 1.f));
     return summarise(count, pivot + shift, max_keeping_nan(squares - sum * shift, 0));
   }
 
   static VF_DEVICE Cell merge(const Cell& a, const Cell& b) {
     const float count_a = bits_float(a.at[0]), count_b = bits_float(b.at[0]), count = count_a + count_b;
-    const float share = approximate_divide(count_b, count), gap = bits_float(b.at[1]) - bits_float(a.at[1]);
+    const float share = count_b * flushing_reciprocal(count), gap = bits_float(b.at[1]) - bits_float(a.at[1]);
     const Cell both = summarise(count, bits_float(a.at[1]) + gap * share,
                                 bits_float(a.at[2]) + bits_float(b.at[2]) + gap * gap * count_a * share);
     Cell merged;
@@ -82,10 +83,14 @@ struct Summarise : Port {
   template <class Values>
   VF_DEVICE void write(const Place<G>& place, const Values& values) {
     // Unless its sites wrap, a thread that has any position has its first one.
+    if (place.plane == place.item.first_plane)
+      Fragment<G::kWraps ? Values::kLines : 1, 1, Channels>::for_each([&](int line, int, int i) {
+        if (place.has_position(line, 0)) channels[i].expect(values(line, 0, i));
+      });
     Fragment<Values::kLines, Values::kColumns, 1>::for_each([&](int line, int column, int) {
       if (!place.has_position(line, column)) return;
 #pragma unroll
-      for (int i = 0; i < Channels; ++i) channels[i].take(values(line, column, i), (G::kWraps || line == 0) && column == 0, count);
+      for (int i = 0; i < Channels; ++i) channels[i].take(values(line, column, i));
       count += 1;
     });
   }

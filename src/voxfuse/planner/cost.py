@@ -1,10 +1,11 @@
 """Estimates a kernel's time from the busiest unit of a multiprocessor, and deals its work to blocks."""
 
 from functools import cache
-from math import lcm, prod
+from math import gcd, lcm, prod
 
+from voxfuse.layout import CHANNEL, ROW
 from voxfuse.planner.convolve import ConvolveKernel, Product
-from voxfuse.planner.gpu import LAUNCH_SECONDS, Gpu
+from voxfuse.planner.gpu import LAUNCH_SECONDS, SECTOR_BYTES, Gpu
 from voxfuse.planner.ports import Epilogue
 from voxfuse.planner.problems import RegionProblem, Schedule
 from voxfuse.planner.tile import ceil_div, round_up
@@ -13,6 +14,7 @@ from voxfuse.region import triple
 SHARED_BYTES_PER_CYCLE = 128
 L2_BYTES_PER_CYCLE = 28  # for each multiprocessor, while all of them ask
 START_CYCLES = 3000
+_TORN_SECTOR_BYTES = 350
 _HANDOVER_CYCLES = 160  # from a stage's last product to the next one's first, in one warpgroup
 
 
@@ -68,6 +70,17 @@ def _best_runs(planes: int, unit: int, per_step: int, lead_steps: int, tiles: in
     )
 
 
+def _torn_sectors(problem: RegionProblem, down: int, across: int) -> float:
+    """The sectors that two blocks each write a piece of. Device memory reads and rewrites them."""
+    torn = 0.0
+    for output, layout in zip(problem.region.outputs, problem.outputs, strict=True):
+        if output.is_store:
+            misaligned = 1 - gcd(layout.strides[ROW] * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
+            planes = prod(layout.shape[:ROW]) / (layout.shape[CHANNEL] if layout.strides[CHANNEL] == 1 else 1)
+            torn += misaligned * planes * (down if across == 1 else across * layout.shape[ROW])
+    return torn
+
+
 def schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> Schedule:
     product, tile = kernel.product, kernel.tile
     planes, rows, columns = problem.size
@@ -83,8 +96,9 @@ def schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue:
     loading = kernel.resident_weights * tile.slices * kernel.slice_weight_bytes / L2_BYTES_PER_CYCLE
     block = START_CYCLES + loading + steps * _step_cycles(problem, gpu, kernel, epilogue)
     busy = ceil_div(product.parts, gpu.multiprocessors) * block / gpu.clock
+    moved = problem.bytes + _TORN_SECTOR_BYTES * _torn_sectors(problem, down, across)
     launches = 2 + sum(output.is_statistic for output in problem.region.outputs)
-    seconds = overlapped(busy, problem.bytes / gpu.bandwidth) + 2 * kernel.packed_bytes / gpu.bandwidth
+    seconds = overlapped(busy, moved / gpu.bandwidth) + 2 * kernel.packed_bytes / gpu.bandwidth
     return Schedule(
         triple((runs, down, across)), run_planes, min(workers, tiles * runs), seconds + launches * LAUNCH_SECONDS
     )

@@ -13,7 +13,7 @@ from voxfuse.region import Output, Triple
 # Instructions for one value. Operations that are not listed take one.
 _INSTRUCTIONS = {
     "convolution": 0, "operand": 0, "constant": 0, "Negate": 0, "Abs": 0, "channels": 2.5,
-    "Divide": 4, "Reciprocal": 6, "Sqrt": 8, "Rsqrt": 4, "Exp": 4, "Sigmoid": 10,
+    "Divide": 2, "Reciprocal": 6, "Sqrt": 8, "Rsqrt": 4, "Exp": 2, "Sigmoid": 5,
     "Expm1": 22, "Log": 22, "Log1p": 28, "Erf": 24, "Tanh": 16, "Power": 60, "Remainder": 60,
 }  # fmt: skip
 

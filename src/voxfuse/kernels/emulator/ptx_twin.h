@@ -53,9 +53,11 @@ unsigned narrow_pair(float low, float high) {
   return round_bits(low, 16) >> 16 | round_bits(high, 16);
 }
 
-inline float approximate_exp2(float a) { return exp2f(a); }
+inline float flushed(float a) { return fpclassify(a) == FP_SUBNORMAL ? copysignf(0, a) : a; }
+inline float flushing_exp2(float a) { return flushed(exp2f(a)); }
+inline float flushing_reciprocal(float a) { return flushed(1 / flushed(a)); }
+inline float approximate_reciprocal(float a) { return 1 / a; }
 inline float approximate_rsqrt(float a) { return 1 / sqrtf(a); }
-inline float approximate_divide(float a, float b) { return a / b; }
 inline float max_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
 inline float min_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
 
