@@ -4,14 +4,12 @@ import torch
 
 from voxfuse.bench.layers import LAYERS
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.codegen.convolve import region_program
-from voxfuse.codegen.correlate import gradient_program
 from voxfuse.layout import Layout
 from voxfuse.models import decide
-from voxfuse.planner.correlate import plan_gradient
+from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.search import plan_region
-from voxfuse.region import DEFAULT_ORDER, Region
+from voxfuse.region import Region
 
 LAYER_PASSES = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
 
@@ -37,10 +35,3 @@ def problem_decisions(name, gpu):
 
 def plan_of(problem, gpu):
     return (plan_gradient if isinstance(problem, GradientProblem) else plan_region)(problem, gpu)
-
-
-def program_of(problem, plan):
-    is_gradient = isinstance(problem, GradientProblem)
-    convolution = problem.convolution if is_gradient else problem.region.convolution
-    weight = Layout.dense(convolution.weight_shape, DEFAULT_ORDER, problem.input.dtype)
-    return (gradient_program if is_gradient else region_program)(problem, plan, weight)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import voxfuse
-from voxfuse.backend import compile_with_inductor
 from voxfuse.bench.accuracy import gradients, tensors_in, widened
 from voxfuse.graph.anchors import Settings
+from voxfuse.inductor import compile_with_inductor
 from voxfuse.region import Convolution
 
 # Relative L2 error of one convolution.

@@ -3,10 +3,11 @@
 import re
 
 import pytest
-from plans import LAYER_PASSES, layer_problem, plan_of, problem_decisions, program_of
+from plans import LAYER_PASSES, layer_problem, plan_of, problem_decisions
 
 import voxfuse
 from voxfuse.bench.problems import CORE, PROBLEMS
+from voxfuse.execute import program_of
 from voxfuse.planner.gpu import H100, WARPGROUP, describe_gpu
 from voxfuse.planner.rival import reason_to_decline
 from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER

@@ -19,7 +19,7 @@ from voxfuse.codegen.correlate import gradient_program
 from voxfuse.execute import LoadedProgram
 from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES, gpu_of
-from voxfuse.planner import correlate, search
+from voxfuse.planner import gradient_search, search
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Output, Region, Step
 
@@ -133,7 +133,10 @@ def test_weight_gradient(device, seed):
     problem = GradientProblem.of(convolution, layout_of(input), layout_of(gradient), 1 + (precision == "ieee"))
     gpu = gpu_of(device)
     plan = random.choice(
-        [*correlate.candidates(with_random_index(random, problem), gpu), correlate.plan_gradient(problem, gpu)]
+        [
+            *gradient_search.candidates(with_random_index(random, problem), gpu),
+            gradient_search.plan_gradient(problem, gpu),
+        ]
     )
     print(problem, plan.kernel, plan.schedule, sep="\n")
     program = LoadedProgram(gradient_program(problem, plan, layout_of(weight)), device)

@@ -56,7 +56,7 @@ def test_the_first_of_tied_maxima_gets_the_gradient(device, launches, full_float
 def test_a_bad_sample_stays_bad_and_alone(device, launches, full_float32, poison, dtype):
     layer = voxfuse.nn.Conv3d(3, 5, 3, padding=1).to(device, dtype)
     x, gradient = (torch.randn(3, channels, 3, 5, 7).to(device, dtype) for channels in (3, 5))
-    x[1, 2, 2, 4, 6] = gradient[1, 0, 0, 0, 0] = poison
+    x[1, 2, 2, 4, 6] = gradient[1, 0, 0, 1, 0] = poison
     exact_layer, results = copy.deepcopy(layer).double(), []
     for input, weight, run in ((x.clone(), layer.weight, layer), (x.double(), exact_layer.weight, None)):
         input.requires_grad_()

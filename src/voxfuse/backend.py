@@ -1,7 +1,6 @@
 """The `torch.compile` backend. Our pass runs on the forward and backward graphs, and Inductor takes the rest."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,36 +9,19 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
 from voxfuse.dropin import PLAIN_TYPES
 from voxfuse.graph.anchors import Settings
-from voxfuse.graph.decompositions import decompositions
+from voxfuse.graph.channels_last import prefer_channels_last
+from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
 from voxfuse.graph.nodes import hint, results_of, value
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
+from voxfuse.inductor import PARTITIONING, compile_with_inductor
 
 Compiled = Callable[..., Any]
-
-
-class _FusionPass(CustomGraphPass):
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def __call__(self, graph: Graph) -> None:
-        rewrite(graph, self._settings)
-
-    def uuid(self) -> bytes:
-        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
-        return get_hash_for_files(sources, extra=repr(self._settings))
-
-
-def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Compiled:
-    patches = {"post_grad_custom_pre_pass": _FusionPass(settings)}
-    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions())  # type: ignore[return-value]
 
 
 def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
@@ -70,6 +52,7 @@ def compile_without_inductor(
         graph = aten_module.graph
         promised = [result and value(result) for result in results_of(graph)]
         view_to_reshape(aten_module)
+        prefer_channels_last(graph)
         ([] if decisions is None else decisions).extend(rewrite(graph, settings))
         _restore_strides(graph, promised)
         aten_module.recompile()
@@ -78,7 +61,9 @@ def compile_without_inductor(
     compiler = aot_autograd(
         fw_compiler=compile_one, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
     )
-    return compiler(module, inputs)
+    instance_norms_as_group_norms(module)
+    with torch._functorch.config.patch(PARTITIONING):
+        return compiler(module, inputs)
 
 
 def _recompile_if_changed(settings: Settings) -> None:

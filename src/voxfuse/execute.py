@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from voxfuse.codegen.correlate import gradient_program
 from voxfuse.codegen.program import FIRST_SCRATCH, TENSOR_WORDS, Program
 from voxfuse.layout import Layout
 from voxfuse.modes import gpu_of, is_deterministic
-from voxfuse.planner.correlate import plan_gradient
+from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.rival import reason_to_decline
 from voxfuse.planner.search import plan_region
-from voxfuse.region import Convolution, Region
+from voxfuse.region import DEFAULT_ORDER, Convolution, Region
 from voxfuse.runtime import emulator, gpu
 
 # Each new size of a layer gets its own best kernel up to this many. Then sizes share the ones that are compiled.
@@ -38,13 +39,24 @@ class LoadedProgram:
         self._addresses = [*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]]
 
     def __call__(self, *tensors: torch.Tensor) -> None:
-        workspace = tensors[0].new_empty(self.program.workspace_bytes, dtype=torch.uint8)
-        words, start = self._words[:], workspace.data_ptr()
-        for word, offset in self._scratch:
-            words[word] = start + offset
+        words = self._words[:]
         for word, tensor in zip(self._addresses, tensors, strict=True):
             words[word] = tensor.data_ptr()
-        self._launcher(words, (workspace, *tensors))
+        if self.program.workspace_bytes:
+            workspace = tensors[0].new_empty(self.program.workspace_bytes, dtype=torch.uint8)
+            tensors += (workspace,)
+            for word, offset in self._scratch:
+                words[word] = workspace.data_ptr() + offset
+        self._launcher(words, tensors)
+
+
+def program_of(problem: RegionProblem | GradientProblem, plan: Any) -> Program:
+    """For a dense weight. The source is the same for any."""
+    if isinstance(problem, GradientProblem):
+        convolution, program = problem.convolution, partial(gradient_program, problem)
+    else:
+        convolution, program = problem.region.convolution, partial(region_program, problem)
+    return program(plan, Layout.dense(convolution.weight_shape, DEFAULT_ORDER, problem.input.dtype))
 
 
 def _reusable(kernels: set[Any]) -> frozenset[Any]:

@@ -3,7 +3,7 @@
 import copy
 import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -67,7 +67,7 @@ def decide(model: torch.nn.Module, inputs: Sequence[Any], assumed_gpu: Gpu | Non
     from voxfuse.graph.anchors import Settings
 
     _require_module(model)
-    settings, decisions = replace(Settings.current(), assumed_gpu=assumed_gpu), list["Decision"]()
+    settings, decisions = Settings.current()._replace(assumed_gpu=assumed_gpu), list["Decision"]()
 
     def plan_only(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         fakes = [result.meta["example_value"] for result in module.graph.output_node().args[0]]  # type: ignore[union-attr]

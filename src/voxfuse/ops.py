@@ -22,6 +22,7 @@ aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
 CACHED_CALLS = 4096
+IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
 
 # What a cached call depends on: each tensor's shape, strides, dtype, device and alignment,
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
@@ -52,7 +53,8 @@ def _layout(signature: Signature) -> Layout:
 
 
 def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    name = _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag))
+    IMPLEMENTATIONS[name] = real
     _library.impl(name, real, "CPU")
     _library.impl(name, real, "CUDA")
     torch.library.register_fake(f"voxfuse::{name}", fake, lib=_library)

@@ -99,6 +99,7 @@ def _config(kernel: ConvolveKernel) -> str:
         "block_channels": product.block_channels,
         **asdict(kernel.arrangement),
         "resident_weights": kernel.resident_weights,
+        "packs_own_weights": kernel.packs_own_weights,
         **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
     }
     return struct("Config", members)
@@ -117,18 +118,16 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
     )
     blocks = kernel.product.parts * schedule.workers
     convolve = Launch(f"{name}_convolve", blocks, (consumers + 1) * WARPGROUP, kernel.shared_bytes)
-    calls = {
-        pack: "pack_weights<G>(arguments)",
-        convolve: f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)",
-    }
+    calls = {} if kernel.packs_own_weights else {pack: "pack_weights<G>(arguments)"}
+    calls[convolve] = f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)"
 
     # The port of a statistic writes summaries into the workspace, and a launch of its own merges them.
-    scratch, workspace_bytes = {0: (0, 0, 0, 0, 0)}, kernel.packed_bytes
+    scratch, workspace_bytes = [(0, (0, 0, 0, 0, 0))], kernel.packed_bytes
     summaries = math.prod(schedule.tiles) * consumers * 4
     for index in statistics:
         output, port = outputs[index], len(problem.operands) + index
         results, slots[port] = slots[port], FIRST_SCRATCH + len(scratch)
-        scratch[workspace_bytes] = (output.channels * summaries, summaries, 1, 0, 0)
+        scratch.append((workspace_bytes, (output.channels * summaries, summaries, 1, 0, 0)))
         workspace_bytes += problem.samples * output.channels * summaries * CELL_BYTES
         merge = Launch(f"{name}_merge{index}", ceil_div(problem.samples * output.channels, 4), WARPGROUP)
         tensors = f"arguments.tensors[{slots[port]}], arguments.tensors[{results}]"
@@ -145,6 +144,7 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
         name, ["convolve", *sorted(headers), *["reductions"] * kernel.region.reduces_channels], definitions
     )
     sizes = sizes_of(problem.samples, problem.input.size, problem.size, schedule)
-    strides = (problem.input.strides, weight.strides, *scratch.values())
+    offsets, scratch_strides = zip(*scratch, strict=True)
+    strides = (problem.input.strides, weight.strides, *scratch_strides)
     strides += tuple(layout.strides for layout in problem.operands + problem.outputs)
-    return Program(source, tuple(calls), sizes, strides, tuple(scratch), workspace_bytes)
+    return Program(source, tuple(calls), sizes, strides, offsets, workspace_bytes)

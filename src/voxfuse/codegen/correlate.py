@@ -4,8 +4,8 @@ from math import prod
 
 from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of, struct, translation_unit
 from voxfuse.layout import Layout
-from voxfuse.planner.correlate import CONSUMERS, CorrelatePlan
 from voxfuse.planner.gpu import WARPGROUP
+from voxfuse.planner.gradient_search import CorrelatePlan
 from voxfuse.planner.problems import GradientProblem
 from voxfuse.planner.tile import ceil_div
 from voxfuse.runtime.launch import Launch
@@ -14,7 +14,7 @@ from voxfuse.runtime.launch import Launch
 def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layout) -> Program:
     """The caller's tensors are the input, the weight's gradient and the output's."""
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
-    weights = prod(convolution.weight_shape)
+    sharing, weights = kernel.sharing, prod(convolution.weight_shape)
     members = {
         "input": kernel.input,
         "gradient": kernel.gradient,
@@ -22,12 +22,14 @@ def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layo
         "group_inputs": convolution.group_inputs,
         "group_outputs": convolution.group_outputs,
         "bundled_groups": kernel.bundled_groups,
-        "consumers": CONSUMERS,
-        "unit_warps": kernel.unit_warps,
-        "warp_tiles": kernel.warp_tiles,
+        "wgmma": sharing.main_loop == "wgmma",
+        "consumers": sharing.consumers,
+        "unit_warps": sharing.unit_warps,
+        "warp_tiles": sharing.warp_tiles,
+        "step_batch": sharing.step_batch,
         **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
     }
-    threads = (CONSUMERS + 1) * WARPGROUP
+    threads = (sharing.consumers + 1) * WARPGROUP
     correlate = Launch("gradient_correlate", kernel.parts * schedule.workers, threads, kernel.shared_bytes)
     add = Launch("gradient_add_shares", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
     definitions = [

@@ -13,7 +13,7 @@ _NAME = re.compile(
     r"|(?:VF_DEVICE|VF_CONSTEXPR) [^(]*?(\w+)\()",
     re.MULTILINE,
 )
-_WIDTH = re.compile(r" *VF_WIDTH\((\d+)\)\n?")
+_WIDTHS = re.compile(r"(#define VF_EACH_WIDTH\(X\))[\s\\X()\d]+\)")
 
 
 def _definitions(text: str) -> Iterator[str]:
@@ -39,7 +39,7 @@ def with_used_headers(source: str) -> str:
     body = INCLUDE.sub("", source)
     headers = with_headers("".join(match[0] for match in INCLUDE.finditer(source)))
     widths = set(re.findall(r"wgmma 64x(\d+)", body))
-    headers = _WIDTH.sub(lambda match: f"  VF_WIDTH({match[1]})\n" * (match[1] in widths), headers)
+    headers = _WIDTHS.sub(lambda match: " ".join([match[1], *(f"X({width})" for width in sorted(widths))]), headers)
     # The preprocessor pastes these names together.
     pasted = " ".join(f"VF_COLUMNS_{width} VF_COMMA_VF_NAMES VF_COMMA_VF_VALUES" for width in widths)
 

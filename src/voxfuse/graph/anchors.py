@@ -1,6 +1,7 @@
 """The 3D convolutions of a graph, and the settings under which they are judged."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
@@ -13,8 +14,7 @@ from voxfuse.planner.problems import RegionProblem
 from voxfuse.region import Convolution, Region, triple
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The switches as they stood when a graph was traced. Its backward graph is compiled later, on another thread."""
 
     strict: bool

@@ -4,9 +4,9 @@ from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.graph.anchors import Settings, convolution_of
-from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, order_of, replace, shape
+from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, order_of, replace, shape, value
 from voxfuse.graph.report import Decision
-from voxfuse.planner.correlate import plan_gradient
+from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.rival import reason_to_decline
 from voxfuse.planner.search import plan_region
@@ -36,11 +36,14 @@ def split_backward(call: Node, settings: Settings) -> list[Decision]:
         else:
             size = list(shape(input)[2:])
             taken[_INPUT] = Builder(result)(ops.convolve, gradient, weight, None, size, True, *adjoint.arguments)
+            taken[_INPUT].meta["val"] = value(result)  # the region that replaces it can write any layout
     if result := results.get(_WEIGHT):
         weight_problem = GradientProblem.of(convolution, *layouts, terms)
         plan = plan_gradient(weight_problem, gpu)
         reason = None if forced else reason_to_decline(weight_problem, plan.schedule, gpu)
-        decisions.append(Decision(f"weight gradient of {convolution}", reason, None if reason else plan))
+        decisions.append(
+            Decision(f"weight gradient of {convolution}", reason, None if reason else plan, weight_problem)
+        )
         if not reason:
             taken[_WEIGHT] = Builder(result)(ops.weight_gradient, input, gradient, weight, True, *convolution.arguments)
     if taken and (result := results.get(_BIAS)):

@@ -84,6 +84,12 @@ def packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", node.target) if node.op == "call_function" else None
 
 
+def reads_strides(graph: Graph) -> bool:
+    """Whether what the graph computes depends on the strides of a value, which rewrites do not keep."""
+    readers = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.resize)
+    return any(packet(node) in readers or node.target is aten.view.dtype for node in graph.nodes)
+
+
 def named_arguments(node: Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
@@ -95,6 +101,12 @@ def title(node: Node) -> str:
     target = node.meta.get("original_aten") or node.target
     name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
     return name.strip("_").removeprefix("native_").removesuffix("_functional").removesuffix("_with_indices")
+
+
+def refresh(node: Node, fake_mode: Any) -> None:
+    """Works out a node's fake value from those of its inputs."""
+    with fake_mode, enable_python_dispatcher():
+        node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
 
 
 def erase_if_dead(node: Node) -> None:
@@ -125,8 +137,7 @@ class Builder:
 
     def _record(self, node: Node) -> Node:
         node.meta.update({key: self._before.meta[key] for key in _INHERITED_META if key in self._before.meta})
-        with self._fake_mode, enable_python_dispatcher():
-            node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
+        refresh(node, self._fake_mode)
         self.built.append(node)
         return node
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from voxfuse.planner.correlate import CorrelatePlan
-from voxfuse.planner.problems import RegionProblem
+from voxfuse.planner.gradient_search import CorrelatePlan
+from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.search import ConvolvePlan
 from voxfuse.region import Output
 
@@ -20,7 +20,7 @@ class Decision:
     title: str
     declined: str | None = None
     plan: ConvolvePlan | CorrelatePlan | None = None
-    problem: RegionProblem | None = None
+    problem: RegionProblem | GradientProblem | None = None
     fused: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
@@ -28,7 +28,7 @@ class Decision:
     def __str__(self) -> str:
         rows = [("stays with PyTorch", self.declined or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
         rows += [("fuses", ", ".join(self.fused)), ("rules", ", ".join(self.rules))]
-        if problem := self.problem:
+        if isinstance(problem := self.problem, RegionProblem):
             outputs = zip(problem.region.outputs, problem.outputs, strict=True)
             rows.append(("writes", ", ".join(_describe(output, layout.shape) for output, layout in outputs)))
         rows += [("ends before", stop) for stop in self.stops]

@@ -61,29 +61,45 @@ VF_DEVICE unsigned weights_of(const Ring<G>& ring, int slice) {
   return G::kResidentWeights ? ring.resident() + slice * kSliceBytes : ring.data() + G::Input::kTileBytes;
 }
 
+template <class G>
+VF_DEVICE const char* packed_weights(const Tensor& workspace, int slice) {
+  constexpr long long kSliceBytes = G::slice_weight_bytes();
+  return workspace.data + ((long long)block_part<G>() * G::Input::kSlices + slice) * kSliceBytes;
+}
+
+// The consumers do this, since they have nothing else to do until the first tile is there.
+template <class G, int Tensors>
+VF_DEVICE void load_resident_weights(const Arguments<Tensors>& arguments, int rank) {
+  using R = Ring<G>;
+  constexpr int kThreads = G::kConsumers * kWarpgroup;
+  if constexpr (G::kPacksOwnWeights)
+    pack_own_weights<G, kThreads>(arguments.tensors[kWeight], R::resident(), rank);
+  else
+    copy_to_shared<kThreads>(R::resident(), packed_weights<G>(arguments.tensors[kWorkspace], 0), R::kResidentBytes,
+                             R::resident_filled(), rank);
+  arrive(R::resident_filled());
+  wait_phase(R::resident_filled(), 0);
+}
+
 template <class G, int Tensors>
 VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
   constexpr int kTeam = Ring<G>::kTeamThreads, kSliceBytes = G::slice_weight_bytes();
   const Sizes& sizes = arguments.sizes;
-  const int part = block_part<G>();
-  const char* weights = arguments.tensors[kWorkspace].data + (long long)part * G::Input::kSlices * kSliceBytes;
+  const int bundle = block_part<G>() / G::kPartsPerBundle;
   RingWriter<G> ring(thread);
-  if constexpr (G::kResidentWeights) {
-    copy_to_shared<kWarpgroup>(ring.resident(), weights, Ring<G>::kResidentBytes, ring.resident_filled(), thread);
-    arrive(ring.resident_filled());
-  }
-
   for_each_item<G>(sizes, [&](const Item& item) {
 #pragma unroll 1
     for (int step = G::Depth::first_step(item.first_plane); step <= G::Depth::last_step(item.end_plane - 1); ++step)
 #pragma unroll 1
       for (int slice = 0; slice < slices_in<G>(sizes, step); ++slice)
         ring.write([&] {
-          if constexpr (!G::kResidentWeights)
-            copy_to_shared<kTeam>(weights_of(ring, slice), weights + (long long)slice * kSliceBytes, kSliceBytes,
-                                  ring.filled(), ring.rank);
-          const Origin origin{item.sample, part / G::kPartsPerBundle, slice, step, item.site_row, item.site_column};
-          TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin}.fill(ring.data(), ring.rank);
+          if constexpr (!G::kResidentWeights) {
+            ring.await_room();
+            copy_to_shared<kTeam>(weights_of(ring, slice), packed_weights<G>(arguments.tensors[kWorkspace], slice),
+                                  kSliceBytes, ring.filled(), ring.rank);
+          }
+          const Origin origin{item.sample, bundle, slice, step, item.site_row, item.site_column};
+          TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin}.fill(ring.data(), ring);
         });
   });
 }
@@ -97,7 +113,7 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
   const MainLoop loop(consumer, thread);
   Epilogue epilogue(arguments.tensors);
   RingReader<G> ring;
-  if constexpr (G::kResidentWeights) wait_phase(ring.resident_filled(), 0);
+  if constexpr (G::kResidentWeights) load_resident_weights<G>(arguments, consumer * kWarpgroup + thread);
 
   for_each_item<G>(sizes, [&](const Item& item) VF_INLINE {
     Place<G> place{sizes, item, consumer, thread, item.first_plane};
@@ -119,7 +135,6 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
   });
 }
 
-// The workspace holds the packed weights.
 template <class G, template <class> class MainLoop, class Epilogue, int Tensors>
 VF_DEVICE void convolve(const Arguments<Tensors>& arguments) {
   static_assert(Ring<G>::kBytes + G::kConsumers * Epilogue::kScratchBytes == G::kSharedBytes,

@@ -110,11 +110,11 @@ struct Place {
   // Of a fragment with `Channels` channels: where the thread's channel lies, and whether it is the one to store it.
   template <int Channels>
   VF_DEVICE int channel(int index) const {
-    return Channels == 1 ? 0 : part_channel() + quad_lane() * Channels + index;
+    return Channels == 1 ? 0 : part_channel() + G::channel_of(quad_lane(), index);
   }
   template <int Channels>
   VF_DEVICE bool owns_channel(int index) const {
-    return Channels == 1 ? quad_lane() == 0 : part_has_channel(quad_lane() * Channels + index);
+    return Channels == 1 ? quad_lane() == 0 : part_has_channel(G::channel_of(quad_lane(), index));
   }
 };
 

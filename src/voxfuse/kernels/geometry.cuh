@@ -39,6 +39,11 @@ struct Geometry : Config {
   static constexpr int kParts = ceil_div(C::kGroups, C::kBundledGroups) * kPartsPerBundle;
   static constexpr bool kWholeParts = C::kGroups % C::kBundledGroups == 0 && kBundleOutputs % C::kBlockChannels == 0;
   static constexpr int kThreadChannels = C::kBlockChannels / 4;
+  // The lanes of a quad take turns at runs of channels, so that a channels-last store fills whole sectors.
+  static constexpr int kChannelRun = smaller(kThreadChannels & -kThreadChannels, Input::kCellChannels);
+  static VF_CONSTEXPR int channel_of(int quad_lane, int index) {
+    return (index / kChannelRun * 4 + quad_lane) * kChannelRun + index % kChannelRun;
+  }
 
   // ---- Sites. An m-tile is 8 x 8 or 1 x 64. A warpgroup's m-tiles are interleaved site by site, which
   // gives each thread a solid block of outputs to pool or to store as vectors. With a `kPitch`, m-tiles instead

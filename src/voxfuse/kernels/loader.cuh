@@ -1,4 +1,5 @@
-// Fills a tile from a tensor of any strides. Values go through registers, where they are rounded to TF32.
+// Fills a tile from a tensor of any strides. Values go through registers if they must be rounded to TF32 or
+// put together from narrow loads. Otherwise they are copied, and a whole tile is in flight at once.
 #pragma once
 #include "tile.cuh"
 
@@ -18,6 +19,7 @@ struct TileLoader {
   // kLoadLanes neighbouring lanes share an entry, so that channels-last reads are whole lines.
   static constexpr int kThreadChunks = T::kChunks / T::kLoadLanes;
   static constexpr int kTeamEntries = Threads / T::kLoadLanes;
+  static constexpr int kRows = T::kPlaneCells / T::kRowCells;
 
   struct RawCell {
     Packet<kLoadBytes> loads[kLoadsPerCell];
@@ -27,14 +29,13 @@ struct TileLoader {
   const Extent& extent;
   Origin origin;
 
-  VF_DEVICE RawCell fetch(unsigned entry, int chunk) const {
-    constexpr bool kOnePlane = T::kEntries == T::kPlaneCells;
-    const unsigned in_plane = kOnePlane ? entry : entry % T::kPlaneCells, in_row = in_plane % T::kRowCells;
-    const int plane = origin.plane * T::Planes::kEntriesPerSite + (kOnePlane ? 0 : entry / T::kPlaneCells);
-    const int row = origin.row * T::Rows::kEntriesPerSite + in_plane / T::kRowCells;
+  // Calls body(i, address, inside) for each load of one cell.
+  template <class Body>
+  VF_DEVICE void for_each_load(unsigned tile_plane, unsigned tile_row, unsigned in_row, int chunk, const Body& body) const {
+    const int plane = origin.plane * T::Planes::kEntriesPerSite + tile_plane;
+    const int row = origin.row * T::Rows::kEntriesPerSite + tile_row;
     const int column = origin.column * T::Columns::kEntriesPerSite + in_row % T::kStrandCells * T::kStrands +
                        in_row / T::kStrandCells;
-    RawCell raw;
 #pragma unroll
     for (int i = 0; i < kLoadsPerCell; ++i) {
       const Source source = T::source_of(origin.slice, chunk * T::kCellChannels + i * T::kLoadChannels);
@@ -42,11 +43,19 @@ struct TileLoader {
       const int z = T::Planes::source(plane, source.plane_tap);
       const int y = T::Rows::source(row, source.row_tap);
       const int x = T::Columns::source(column, source.column_tap);
-      const bool wanted = source.exists & (entry < T::kEntries) & within(z, extent.depth) & within(y, extent.rows) &
-                          within(x, extent.columns) & (T::kChannels % T::kBundleChannels == 0 || channel < T::kChannels);
-      const Index offset = offset_of<Index>(tensor, origin.sample, channel, z, y, x);
-      raw.loads[i] = load_global<kLoadBytes>(element_at<Element>(tensor, offset), wanted);
+      const bool inside = source.exists & within(z, extent.depth) & within(y, extent.rows) & within(x, extent.columns) &
+                          (T::kChannels % T::kBundleChannels == 0 || channel < T::kChannels);
+      body(i, element_at<Element>(tensor, offset_of<Index>(tensor, origin.sample, channel, z, y, x)), inside);
     }
+  }
+
+  VF_DEVICE RawCell fetch(unsigned entry, int chunk) const {
+    constexpr bool kOnePlane = T::kEntries == T::kPlaneCells;
+    const unsigned plane = kOnePlane ? 0 : entry / T::kPlaneCells, in_plane = entry - plane * T::kPlaneCells;
+    RawCell raw;
+    for_each_load(plane, in_plane / T::kRowCells, in_plane % T::kRowCells, chunk, [&](int load, const char* from, bool inside) {
+      raw.loads[load] = load_global<kLoadBytes>(from, inside & (entry < T::kEntries));
+    });
     return raw;
   }
 
@@ -62,8 +71,11 @@ struct TileLoader {
     return cell;
   }
 
-  // All the loads of a batch are issued before its first store, so their latencies overlap.
-  VF_DEVICE void fill(unsigned tile, unsigned rank) const {
+  // The wait stands between a batch's loads and its stores. The loads run ahead of it, and the compiler cannot put
+  // stores among them, which would make their latencies add up.
+  template <class Writer>
+  VF_DEVICE void fill_through_registers(unsigned tile, const Writer& ring) const {
+    const unsigned rank = ring.rank;
     const int first_chunk = rank % T::kLoadLanes;
 #pragma unroll 1
     for (int batch = 0; batch < T::kEntries; batch += T::kLoadBatch * kTeamEntries) {
@@ -72,19 +84,56 @@ struct TileLoader {
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
-        for (int j = 0; j < kThreadChunks; ++j)
-          raw[i][j] = fetch(first_entry + i * kTeamEntries, first_chunk + j * T::kLoadLanes);
+        for (int j = 0; j < kThreadChunks; ++j) raw[i][j] = fetch(first_entry + i * kTeamEntries, first_chunk + j * T::kLoadLanes);
+      ring.await_room();
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
         for (int j = 0; j < kThreadChunks; ++j)
 #pragma unroll
           for (int term = 0; term < T::kTerms; ++term) {
-            const int entry = first_entry + i * kTeamEntries;
-            const int cell = term * T::kTermCells + (first_chunk + j * T::kLoadLanes) * T::kChunkCells + entry;
-            store_shared(tile + cell * kCellBytes, assemble(raw[i][j], term), entry < T::kEntries);
+            const unsigned entry = first_entry + i * kTeamEntries, chunk = first_chunk + j * T::kLoadLanes;
+            const int cell = T::kChunksInRows ? T::cell_at(entry / T::kRowCells, entry % T::kRowCells, chunk) : T::cell_at(0, entry, chunk);
+            store_shared(tile + (term * T::kTermCells + cell) * kCellBytes, assemble(raw[i][j], term), entry < T::kEntries);
           }
     }
+  }
+
+  // The team's entries make a patch this wide, which covers a plane in the fewest moves.
+  static VF_CONSTEXPR int patch_columns() {
+    int best = 0, fewest = 0;
+    for (int columns = smaller(kTeamEntries, T::kRowCells); columns >= smaller(4, T::kRowCells); --columns) {
+      const int moves = ceil_div(T::kRowCells, columns) * ceil_div(kRows, kTeamEntries / columns);
+      if (!best || moves < fewest) best = columns, fewest = moves;
+    }
+    return best;
+  }
+
+  // A thread goes down a column, since little of an address changes that way.
+  VF_DEVICE void fill_by_copies(unsigned tile, unsigned rank) const {
+    constexpr unsigned kColumns = patch_columns(), kPatchRows = kTeamEntries / kColumns;
+    const unsigned first_row = rank / T::kLoadLanes / kColumns;
+    if (first_row >= kPatchRows) return;
+#pragma unroll 1
+    for (unsigned in_row = rank / T::kLoadLanes % kColumns; in_row < T::kRowCells; in_row += kColumns)
+#pragma unroll 1
+      for (unsigned plane = 0; plane < T::kEntries / T::kPlaneCells; ++plane)
+#pragma unroll 3
+        for (unsigned row = first_row; row < kRows; row += kPatchRows)
+#pragma unroll
+          for (int j = 0; j < kThreadChunks; ++j) {
+            const int chunk = rank % T::kLoadLanes + j * T::kLoadLanes;
+            const unsigned to = tile + T::cell_at(plane * kRows + row, in_row, chunk) * kCellBytes;
+            for_each_load(plane, row, in_row, chunk, [&](int load, const char* from, bool inside) {
+              start_copy<kLoadBytes>(to + load * kLoadBytes, from, inside);
+            });
+          }
+  }
+
+  template <class Writer>
+  VF_DEVICE void fill(unsigned tile, const Writer& ring) const {
+    if constexpr (T::kCopied) ring.await_room(), fill_by_copies(tile, ring.rank);
+    else fill_through_registers(tile, ring);
   }
 };
 

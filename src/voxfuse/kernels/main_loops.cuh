@@ -45,11 +45,6 @@ VF_DEVICE void for_each_product(const Body& body) {
   });
 }
 
-// Unswizzled and K-major, so it may start at any cell: a tap is only an address offset.
-VF_DEVICE unsigned long long descriptor(unsigned cell, unsigned to_second_unit, unsigned to_next_octet) {
-  return (unsigned long long)to_next_octet << 32 | (cell + (to_second_unit << 16));
-}
-
 // Warpgroups take turns at issuing. Otherwise they finish together, and the tensor cores idle through
 // their epilogues.
 template <class G>

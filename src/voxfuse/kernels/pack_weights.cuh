@@ -6,21 +6,19 @@
 
 namespace voxfuse {
 
-// The accumulators deal columns to threads in pairs. This order gives each thread adjacent channels instead.
+// The accumulators deal columns to threads in pairs. This order gives each thread its runs of channels instead.
 template <class G>
 VF_CONSTEXPR int channel_in_column(int column) {
-  return column % 8 / 2 * G::kThreadChannels + column / 8 * 2 + column % 2;
+  return G::channel_of(column % 8 / 2, column / 8 * 2 + column % 2);
 }
 
-// One thread packs one cell.
-template <class G, int Tensors>
-VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
+// Packs one of a part's cells, and calls store(offset, cell) for each of its terms.
+template <class G, class Store>
+VF_DEVICE void pack_cell(const Tensor& weight, int part, unsigned index, const Store& store) {
   using Element = typename G::Element;
   using Input = typename G::Input;
   constexpr int kCells = G::weight_cells();
-  const long long index = (long long)block_index() * kWarpgroup + thread_index();
-  if (index >= (long long)G::kParts * Input::kSlices * kCells) return;
-  const int cell = index % kCells, slice = index / kCells % Input::kSlices, part = index / kCells / Input::kSlices;
+  const unsigned cell = index % kCells, slice = index / kCells;
 
   int phase = 0, product = cell / G::kWidth / 2;
   while (product >= G::products_in(phase)) product -= G::products_in(phase++);
@@ -30,7 +28,6 @@ VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
   const int group = part / G::kPartsPerBundle * G::kBundledGroups + output / G::kGroupOutputs;
   const int group_output = output % G::kGroupOutputs;
 
-  const Tensor& weight = arguments.tensors[kWeight];
   float values[Input::kCellChannels];
 #pragma unroll
   for (int i = 0; i < Input::kCellChannels; ++i) {
@@ -52,9 +49,30 @@ VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
     float terms[Input::kCellChannels];
 #pragma unroll
     for (int i = 0; i < Input::kCellChannels; ++i) terms[i] = kSame<Element, float> ? tf32_term(values[i], term) : values[i];
-    const long long to = (index / kCells * Input::kTerms + term) * kCells + cell;
-    store_global<kCellBytes>(element_at<Cell>(arguments.tensors[kWorkspace], to), pack<Element>(terms), true);
+    store((slice * Input::kTerms + term) * kCells + cell, pack<Element>(terms));
   }
+}
+
+// A launch of its own, into the workspace. One thread packs one cell.
+template <class G, int Tensors>
+VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
+  constexpr long long kPartCells = G::Input::kSlices * G::weight_cells();
+  const long long index = (long long)block_index() * kWarpgroup + thread_index(), part = index / kPartCells;
+  if (part < G::kParts)
+    pack_cell<G>(arguments.tensors[kWeight], part, index % kPartCells, [&](int offset, const Cell& cell) {
+      const long long to = part * kPartCells * G::Input::kTerms + offset;
+      store_global<kCellBytes>(element_at<Cell>(arguments.tensors[kWorkspace], to), cell, true);
+    });
+}
+
+// For few weights it is sooner done if each block packs its own, straight into shared memory.
+template <class G, int Threads>
+VF_DEVICE void pack_own_weights(const Tensor& weight, unsigned to, int rank) {
+#pragma unroll 2
+  for (int index = rank; index < G::Input::kSlices * G::weight_cells(); index += Threads)
+    pack_cell<G>(weight, block_part<G>(), index,
+                 [&](int offset, const Cell& cell) { store_shared(to + offset * kCellBytes, cell, true); });
+  publish_shared();
 }
 
 }  // namespace voxfuse

@@ -82,20 +82,20 @@ VF_BINARY(min_keeping_nan, "min.NaN.f32")
 
 #define VF_IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction "; }"
 
-// Zero where not `wanted`.
+// Zero where not `wanted`. A miss fetches its whole line into L2, since another warp or block will want the rest.
 template <int Bytes>
 VF_DEVICE Packet<Bytes> load_global(const void* from, bool wanted) {
   Packet<Bytes> packet = {};
   unsigned* to = packet.at;
   const int p = wanted;
   if constexpr (Bytes == 2)
-    asm(VF_IF("%2", "ld.global.nc.u16 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+    asm(VF_IF("%2", "ld.global.nc.L2::128B.u16 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
   else if constexpr (Bytes == 4)
-    asm(VF_IF("%2", "ld.global.nc.b32 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+    asm(VF_IF("%2", "ld.global.nc.L2::128B.b32 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
   else if constexpr (Bytes == 8)
-    asm(VF_IF("%3", "ld.global.nc.v2.b32 {%0, %1}, [%2]") : "+r"(to[0]), "+r"(to[1]) : "l"(from), "r"(p));
+    asm(VF_IF("%3", "ld.global.nc.L2::128B.v2.b32 {%0, %1}, [%2]") : "+r"(to[0]), "+r"(to[1]) : "l"(from), "r"(p));
   else
-    asm(VF_IF("%5", "ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]")
+    asm(VF_IF("%5", "ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]")
         : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(p));
   return packet;
 }
@@ -131,12 +131,20 @@ VF_DEVICE void store_shared(unsigned to, float value, bool wanted) {
   asm volatile(VF_IF("%0", "st.shared.f32 [%1], %2") ::"r"(int(wanted)), "r"(to), "f"(value));
 }
 
-// Zero where not `wanted`.
-VF_DEVICE float load_shared(unsigned from, bool wanted) {
-  float value = 0;
-  asm volatile(VF_IF("%2", "ld.shared.f32 %0, [%1]") : "+f"(value) : "r"(from), "r"(int(wanted)));
+VF_DEVICE float load_shared(unsigned from) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from));
   return value;
 }
+
+// From global memory, or zeros where not `wanted`. The bytes land by this thread's next finish_copies.
+template <int Bytes>
+VF_DEVICE void start_copy(unsigned to, const char* from, bool wanted) {
+  // Through L1: neighbouring lanes write far apart, and would otherwise each ask L2 for the sector that they share.
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
+}
+
+VF_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // wgmma and bulk copies see this thread's earlier shared-memory stores only after this fence.
 VF_DEVICE void publish_shared() {
@@ -178,8 +186,7 @@ VF_DEVICE void copy_to_shared(unsigned to, const char* from, int bytes, unsigned
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
   }
 #else
-  for (int at = rank * kCellBytes; at < bytes; at += Team * kCellBytes)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at), "l"(from + at) : "memory");
+  for (int at = rank * kCellBytes; at < bytes; at += Team * kCellBytes) start_copy<kCellBytes>(to + at, from + at, true);
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 #endif
 }
@@ -274,20 +281,37 @@ VF_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n types " {"  \
                VF_COLUMNS_##n(VF_NAMES) "}, %0, %1, p, 1, 1" transposes "; }"                           \
                : "+l"(a), "+l"(b), "+r"(keep), VF_COLUMNS_##n(VF_VALUES))
-#define VF_WIDTH(n)                                                                  \
+#define VF_FROM_SHARED(n)                                                            \
   if constexpr (N == n) {                                                            \
     if constexpr (kSame<T, float>) VF_WGMMA(n, "k8.f32.tf32.tf32", "");              \
     else if constexpr (kSame<T, Half>) VF_WGMMA(n, "k16.f32.f16.f16", ", 0, 0");     \
     else VF_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0");                                 \
   }
+#define VF_WGMMA_TRANSPOSED(n, types)                                                                            \
+  asm volatile("{ .reg .b32 a<4>; mov.b64 {a0, a1}, %0; mov.b64 {a2, a3}, %1; wgmma.mma_async.sync.aligned.m64n" \
+               #n types " {" VF_COLUMNS_##n(VF_NAMES) "}, {a0, a1, a2, a3}, %2, 1, 1, 1, 1; }"                   \
+               : "+l"(low), "+l"(high), "+l"(b), VF_COLUMNS_##n(VF_VALUES))
+#define VF_FROM_REGISTERS(n)                                                    \
+  if constexpr (N == n) {                                                       \
+    if constexpr (kSame<T, Half>) VF_WGMMA_TRANSPOSED(n, "k16.f32.f16.f16");    \
+    else VF_WGMMA_TRANSPOSED(n, "k16.f32.bf16.bf16");                           \
+  }
+#define VF_EACH_WIDTH(X) \
+  X(8) X(16) X(24) X(32) X(40) X(48) X(56) X(64) X(72) X(80) X(88) X(96) X(104) X(112) X(120) X(128) \
+  X(136) X(144) X(152) X(160) X(168) X(176) X(184) X(192) X(200) X(208) X(216) X(224) X(232) X(240) X(248) X(256)
 
 // d (64 x N) = (keep ? d : 0) + a (64 rows x two cells) * b (N columns x two cells), by descriptors.
 template <class T, int N>
 VF_DEVICE void wgmma(float* d, unsigned long long a, unsigned long long b, int keep) {
-  VF_WIDTH(8) VF_WIDTH(16) VF_WIDTH(24) VF_WIDTH(32) VF_WIDTH(40) VF_WIDTH(48) VF_WIDTH(56) VF_WIDTH(64)
-  VF_WIDTH(72) VF_WIDTH(80) VF_WIDTH(88) VF_WIDTH(96) VF_WIDTH(104) VF_WIDTH(112) VF_WIDTH(120) VF_WIDTH(128)
-  VF_WIDTH(136) VF_WIDTH(144) VF_WIDTH(152) VF_WIDTH(160) VF_WIDTH(168) VF_WIDTH(176) VF_WIDTH(184) VF_WIDTH(192)
-  VF_WIDTH(200) VF_WIDTH(208) VF_WIDTH(216) VF_WIDTH(224) VF_WIDTH(232) VF_WIDTH(240) VF_WIDTH(248) VF_WIDTH(256)
+  VF_EACH_WIDTH(VF_FROM_SHARED)
+}
+
+// d (64 x N) += a (each warp's 16 rows, as for mma) * b, each of whose cells holds eight columns of 16 bits.
+template <class T, int N>
+VF_DEVICE void wgmma_transposed(float* d, const Words<4>& a, unsigned long long b) {
+  unsigned long long low, high;
+  asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};" : "=l"(low), "=l"(high) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]));
+  VF_EACH_WIDTH(VF_FROM_REGISTERS)
 }
 
 }  // namespace voxfuse

@@ -23,7 +23,7 @@ struct Ring {
       init_barrier(Ring{i}.filled(), kTeamThreads);
       init_barrier(Ring{i}.drained(), G::kConsumers * kWarpgroup / kWarp);
     }
-    init_barrier(resident_filled(), kWarpgroup);
+    init_barrier(resident_filled(), G::kConsumers * kWarpgroup);
     publish_shared();
   }
 
@@ -46,13 +46,16 @@ struct RingWriter : Ring<G> {
   VF_DEVICE explicit RingWriter(unsigned thread)
       : turns_to_wait(uniform(thread / Ring<G>::kTeamThreads)), rank(thread % Ring<G>::kTeamThreads) {}
 
-  // Calls fill() if the next stage is this team's.
+  // Returns once the consumers have left the stage. It may be called again.
+  VF_DEVICE void await_room() const { wait_phase(this->drained(), this->parity ^ 1); }
+
+  // Calls fill() if the next stage is this team's. That must await room before it writes.
   template <class Fill>
   VF_DEVICE void write(const Fill& fill) {
     if (G::kLoadTeams == 1 || turns_to_wait-- == 0) {
       turns_to_wait = G::kLoadTeams - 1;
-      wait_phase(this->drained(), this->parity ^ 1);
       fill();
+      finish_copies();
       publish_shared();
       arrive(this->filled());
     }

@@ -14,14 +14,16 @@ struct StagedStore : Port {
   static_assert(!G::kWraps);
   static constexpr int kChannelFloats = round_up(P::kGroupRows * P::kGroupColumns, kWarp);
   static constexpr int kQuadLaneFloats = G::kThreadChannels * kChannelFloats + kWarp;
-  static constexpr int kScratchBytes = 4 * kQuadLaneFloats * sizeof(float);
+  static constexpr int kMargin = kWarp;  // runs are read from a little before their start to a little past their end
+  static constexpr int kScratchBytes = (4 * kQuadLaneFloats + 3 * kMargin) * sizeof(float);
+  static constexpr int kChannelsAtOnce = kChannelFloats <= 128 ? 4 : 2;
   static constexpr int kSector = 32 / sizeof(T);
 
   // The skew puts the four lanes of a quad on banks that the other quads leave free.
   static VF_DEVICE unsigned staged(const P& place, int quad_lane, int channel, int position) {
     const int skew = (quad_lane % P::kColumns + quad_lane / P::kColumns * 8 * P::kColumns) % kWarp;
     return Ring<G>::scratch() + place.consumer * kScratchBytes +
-           (quad_lane * kQuadLaneFloats + skew + channel * kChannelFloats + position) * int(sizeof(float));
+           (kMargin + quad_lane * kQuadLaneFloats + skew + channel * kChannelFloats + position) * int(sizeof(float));
   }
 
   VF_DEVICE void write(const P& place, const typename P::Values& values) const {
@@ -37,13 +39,13 @@ struct StagedStore : Port {
     sync_named(1 + place.consumer, kWarpgroup);
 
     // Warp w writes out the channels that lane w of each quad staged.
-#pragma unroll 2
+    const Index corner = offset_of<Index>(tensor, place.item.sample, P::part_channel() + G::channel_of(place.warp(), 0),
+                                          place.plane, place.group_row(), place.group_column());
+#pragma unroll kChannelsAtOnce
     for (int channel = 0; channel < G::kThreadChannels; ++channel) {
-      const int in_part = place.warp() * G::kThreadChannels + channel;
-      if (!P::part_has_channel(in_part)) break;
+      if (!P::part_has_channel(G::channel_of(place.warp(), channel))) break;
       const unsigned from = staged(place, place.warp(), channel, 0);
-      const Index to = offset_of<Index>(tensor, place.item.sample, P::part_channel() + in_part, place.plane,
-                                        place.group_row(), place.group_column());
+      const Index to = corner + G::channel_of(0, channel) * Index(tensor.channel);
       if constexpr (WholeRows) {
         copy_run<P::kGroupRows * P::kGroupColumns>(to, from, larger(rows, 0) * columns, place.lane());
       } else {
@@ -61,12 +63,11 @@ struct StagedStore : Port {
     const int first = lane - int(to & (kSector - 1));
     float run[kRounds];
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i)
-      run[i] = load_shared(from + (first + i * kWarp) * int(sizeof(float)), within(first + i * kWarp, length));
+    for (int i = 0; i < kRounds; ++i) run[i] = load_shared(from + first * int(sizeof(float)) + i * kWarp * int(sizeof(float)));
     char* start = element_at<T>(tensor, to + first);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i)
-      store_one<T>(start + i * kWarp * sizeof(T), run[i], within(first + i * kWarp, length));
+      store_one<T>(start + i * kWarp * sizeof(T), run[i], i ? first < length - i * kWarp : within(first, length));
   }
 };
 

@@ -74,8 +74,15 @@ struct Source {
   bool exists;
 };
 
-// Laid out as [term][chunk][plane][row][strand][cell]. The matrix units read eight adjacent cells, so a row is
-// dealt into strands, in each of which neighbours are kInterleave sites apart.
+// An operand of wgmma, made of octets of adjacent cells: the steps are to the second half of the summed dimension,
+// and to the next eight rows or columns. It is unswizzled, so it may start at any cell and a tap is only an offset.
+VF_DEVICE unsigned long long descriptor(unsigned cell, unsigned to_second_half, unsigned to_next_eight) {
+  return (unsigned long long)to_next_eight << 32 | (cell + (to_second_half << 16));
+}
+
+// Laid out as [term][chunk][plane][row][strand][cell], or with kChunksInRows as [term][plane][row][chunk][strand][cell].
+// The matrix units read eight adjacent cells, so a row is dealt into strands, in each of which neighbours are
+// kInterleave sites apart.
 template <class Spec>
 struct Tile : Spec {
   using Planes = Axis<typename Spec::PlanesSpec>;
@@ -93,9 +100,10 @@ struct Tile : Spec {
   static constexpr int kRowCells = kStrands * kStrandCells;
   static constexpr int kPlaneCells = Rows::entries(Spec::kSiteRows) * kRowCells;
   static constexpr int kEntries = Planes::entries(Spec::kSitePlanes) * kPlaneCells;
+  static constexpr int kChunkEntries = Spec::kChunksInRows ? kRowCells : kEntries;
   // The skew keeps lanes that touch different chunks off each other's banks.
-  static constexpr int kChunkCells = round_up(kEntries, 8) + Spec::kSkew;
-  static constexpr int kTermCells = Spec::kChunks * kChunkCells;
+  static constexpr int kChunkCells = round_up(kChunkEntries, 8) + Spec::kSkew;
+  static constexpr int kTermCells = kEntries / kChunkEntries * Spec::kChunks * kChunkCells;
   static constexpr int kTileBytes = round_up(Spec::kTerms * kTermCells, 8) * kCellBytes;
 
   static VF_CONSTEXPR Source source_of(unsigned slice, unsigned index) {
@@ -114,12 +122,16 @@ struct Tile : Spec {
             int(tap / Columns::kGatheredTaps % Rows::kGatheredTaps), int(tap % Columns::kGatheredTaps), exists};
   }
 
+  // `row` counts on through the planes.
+  static VF_CONSTEXPR int cell_at(int row, int in_row, int chunk) {
+    return row * (Spec::kChunksInRows ? Spec::kChunks * kChunkCells : kRowCells) + chunk * kChunkCells + in_row;
+  }
+
   static VF_CONSTEXPR int cell_of(int site_plane, int site_row, int site_column, const Unit& unit) {
     const int plane = site_plane * Planes::kEntriesPerSite + Planes::offset_of(unit.plane_tap);
     const int row = site_row * Rows::kEntriesPerSite + Rows::offset_of(unit.row_tap);
     const unsigned column = site_column * Columns::kEntriesPerSite + Columns::offset_of(unit.column_tap);
-    return unit.chunk * kChunkCells + plane * kPlaneCells + row * kRowCells + column % kStrands * kStrandCells +
-           column / kStrands;
+    return cell_at(plane * Rows::entries(Spec::kSiteRows) + row, column % kStrands * kStrandCells + column / kStrands, unit.chunk);
   }
 };
 

@@ -1,6 +1,7 @@
-// The weight gradient, on mma.sync. Sites are the summed dimension: a stage holds a brick of the output gradient
-// and the input under it, and both are read transposed. Rows of the product are units of the input, columns are
-// output channels. Each warp keeps its sums to the end, and a second kernel adds the warps up in a fixed order.
+// The weight gradient. Sites are the summed dimension: a stage holds a brick of the output gradient and the input
+// under it, and both are read transposed. Rows of the product are units of the input. Columns are output channels,
+// under each row tap if those shift the gradient and not the input, which makes the product wider.
+// Each warp keeps its sums to the end, and a second kernel adds the warps up in a fixed order.
 #pragma once
 #include "loader.cuh"
 #include "ring.cuh"
@@ -24,12 +25,23 @@ struct GradientGeometry : Config {
       Input::kChunks * Input::Planes::kShiftedTaps * Input::Rows::kShiftedTaps * Input::Columns::kShiftedTaps;
   static constexpr int kUnitParts = ceil_div(kUnits, C::kUnitWarps * C::kWarpTiles * kTileUnits);
   static constexpr int kParts = ceil_div(C::kGroups, C::kBundledGroups) * Gradient::kSlices * Input::kSlices * kUnitParts;
-  static constexpr int kColumnTiles = Gradient::kSliceChannels / 8;
+  static constexpr bool kSkipsTiles =
+      C::kWarpTiles > 1 && kUnitParts * C::kUnitWarps * C::kWarpTiles - ceil_div(kUnits, kTileUnits) >= (C::kWgmma ? 4 : 1);
+  static constexpr int kRowTaps = Input::Rows::kKernel * Gradient::Rows::kKernel;
+  static constexpr int kColumnTiles = Gradient::Rows::kKernel * Gradient::kSliceChannels / 8;
+  static_assert(Gradient::Rows::kKernel == 1 || Gradient::kChunksInRows, "column tiles must lie evenly apart");
   // One instruction sums eight adjacent sites, in each of two rows if the elements have 16 bits.
   static constexpr int kStepRows = Input::kCellChannels / 4;
   static constexpr int kStepsAcross = Input::kSiteColumns / 8, kStepsDown = Input::kSiteRows / kStepRows;
   static constexpr int kSteps = Input::kSitePlanes * kStepsDown * kStepsAcross;
-  static_assert(Input::kSiteColumns % 8 == 0 && Input::kSiteRows % kStepRows == 0 && kSteps % kSiteWarps == 0);
+  static_assert(Input::kSiteColumns % 8 == 0 && Input::kSiteRows % kStepRows == 0 && kSteps % (kSiteWarps * C::kStepBatch) == 0);
+
+  // Where a step's sites start in one of the two tiles. Sizes are powers of two, so this is additive within a batch.
+  template <class T>
+  static VF_CONSTEXPR int cell_in(unsigned step) {
+    const int plane = step / kStepsAcross / kStepsDown, row = step / kStepsAcross % kStepsDown * kStepRows;
+    return T::cell_of(plane, row, step % kStepsAcross * 8, {0, 0, T::Rows::tap_at(0, 0), 0, true});
+  }
 
   static VF_CONSTEXPR Unit unit_at(unsigned index) {
     constexpr unsigned kAcross = Input::Columns::kShiftedTaps, kDown = Input::Rows::kShiftedTaps;
@@ -75,7 +87,7 @@ struct TransposedReader {
       Words<2 * Halves> words;
 #pragma unroll
       for (int i = 0; i < 2 * Halves; ++i)
-        words.at[i] = float_bits(load_shared(from + offsets[i % Halves] + i / Halves * 4 * kCellBytes, true));
+        words.at[i] = float_bits(load_shared(from + offsets[i % Halves] + i / Halves * 4 * kCellBytes));
       return words;
     } else {
       return load_matrices<2 * Halves, true>(from + offsets[0]);
@@ -89,22 +101,24 @@ struct GradientSums {
   using Gradient = typename G::Gradient;
   static constexpr int kTerms = Input::kTerms;
 
-  unsigned lane, site_warp, first_unit;
+  unsigned lane, site_warp, first_m_tile;
   TransposedReader<Input, 2> inputs[G::kWarpTiles];
   TransposedReader<Gradient, 1> gradients;
-  float at[G::kWarpTiles][G::kColumnTiles][4] = {};
+  float at[G::kWarpTiles][4 * G::kColumnTiles] = {};
 
   VF_DEVICE GradientSums(unsigned warp, unsigned lane)
       : lane(lane),
         site_warp(warp / G::kUnitWarps),
-        first_unit((GradientPart<G>().units * G::kUnitWarps + warp % G::kUnitWarps) * G::kWarpTiles * G::kTileUnits) {
+        first_m_tile(GradientPart<G>().units * G::kUnitWarps * G::kWarpTiles + warp % G::kUnitWarps) {
 #pragma unroll
     for (int tile = 0; tile < G::kWarpTiles; ++tile)
-      inputs[tile].aim(lane, [&](int i) { return G::unit_at(first_unit + tile * G::kTileUnits + i); });
-    gradients.aim(lane, [](int i) { return Unit{i, 0, 0, 0, true}; });
+      inputs[tile].aim(lane, [&](int i) { return G::unit_at(first_unit(tile) + i); });
+    gradients.aim(lane, [](int i) { return Unit{i, 0, Gradient::Rows::tap_at(0, 0), 0, true}; });
   }
 
-  static VF_DEVICE void multiply(float (&sums)[4], const Words<4> (&rows)[kTerms], const Words<2> (&columns)[kTerms]) {
+  VF_DEVICE unsigned first_unit(int tile) const { return (first_m_tile + tile * G::kUnitWarps) * G::kTileUnits; }
+
+  static VF_DEVICE void multiply(float* sums, const Words<4> (&rows)[kTerms], const Words<2> (&columns)[kTerms]) {
     if constexpr (kTerms == 1) {
       mma<typename G::Element>(sums, rows[0], columns[0]);
     } else {
@@ -118,50 +132,96 @@ struct GradientSums {
     }
   }
 
-  VF_DEVICE void add(unsigned stage) {
+  template <int Tiles>
+  VF_DEVICE void add_by_mma(unsigned input, unsigned gradient) {
     constexpr int kColumnTileBytes = 8 / Gradient::kCellChannels * Gradient::kChunkCells * kCellBytes;
-#pragma unroll 1
-    for (unsigned step = site_warp; step < G::kSteps; step += G::kSiteWarps) {
-      const int plane = step / G::kStepsAcross / G::kStepsDown, column = step % G::kStepsAcross * 8;
-      const int row = step / G::kStepsAcross % G::kStepsDown * G::kStepRows;
-      const unsigned input = stage + Input::cell_of(plane, row, column, {}) * kCellBytes;
-      const unsigned gradient = stage + Input::kTileBytes + Gradient::cell_of(plane, row, column, {}) * kCellBytes;
-      Words<2> columns[G::kColumnTiles][kTerms];
+    Words<2> columns[G::kColumnTiles][kTerms];
 #pragma unroll
-      for (int i = 0; i < G::kColumnTiles * kTerms; ++i)
-        columns[i / kTerms][i % kTerms] = gradients.read(gradient + i / kTerms * kColumnTileBytes, i % kTerms);
+    for (int i = 0; i < G::kColumnTiles * kTerms; ++i)
+      columns[i / kTerms][i % kTerms] = gradients.read(gradient + i / kTerms * kColumnTileBytes, i % kTerms);
 #pragma unroll
-      for (int tile = 0; tile < G::kWarpTiles; ++tile) {
-        Words<4> rows[kTerms];
+    for (int tile = 0; tile < Tiles; ++tile) {
+      Words<4> rows[kTerms];
 #pragma unroll
-        for (int term = 0; term < kTerms; ++term) rows[term] = inputs[tile].read(input, term);
+      for (int term = 0; term < kTerms; ++term) rows[term] = inputs[tile].read(input, term);
 #pragma unroll
-        for (int i = 0; i < G::kColumnTiles; ++i) multiply(at[tile][i], rows, columns[i]);
-      }
+      for (int i = 0; i < G::kColumnTiles; ++i) multiply(at[tile] + 4 * i, rows, columns[i]);
     }
+  }
+
+  // The input comes from registers, so that each warp may take any units.
+  template <int Tiles>
+  VF_DEVICE void add_by_wgmma(unsigned input, unsigned gradient) {
+    Words<4> rows[G::kStepBatch][Tiles];
+#pragma unroll
+    for (int i = 0; i < G::kStepBatch * Tiles; ++i)
+      rows[i / Tiles][i % Tiles] = inputs[i % Tiles].read(input + G::template cell_in<Input>(i / Tiles) * kCellBytes, 0);
+    pin_all<Tiles>();
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < G::kStepBatch * Tiles; ++i)
+      wgmma_transposed<typename G::Element, 8 * G::kColumnTiles>(
+          at[i % Tiles], rows[i / Tiles][i % Tiles],
+          descriptor(gradient / kCellBytes + G::template cell_in<Gradient>(i / Tiles),
+                     Gradient::cell_at(1, 0, 0), Gradient::kChunkCells));
+    wgmma_commit();
+    wgmma_wait();
+    pin_all<Tiles>();
+  }
+
+  template <int Tiles>
+  VF_DEVICE void pin_all() {
+#pragma unroll
+    for (int i = 0; i < Tiles * 4 * G::kColumnTiles; ++i) pin(at[i % Tiles][i / Tiles]);
+  }
+
+  template <int Tiles>
+  VF_DEVICE void add_tiles(unsigned stage) {
+#pragma unroll 1
+    for (unsigned step = site_warp * G::kStepBatch; step < G::kSteps; step += G::kSiteWarps * G::kStepBatch) {
+      const unsigned input = stage + G::template cell_in<Input>(step) * kCellBytes;
+      const unsigned gradient = stage + Input::kTileBytes + G::template cell_in<Gradient>(step) * kCellBytes;
+      if constexpr (G::kWgmma) add_by_wgmma<Tiles>(input, gradient);
+      else add_by_mma<Tiles>(input, gradient);
+    }
+  }
+
+  // The last m-tile may lie past the last unit. The four warps of a wgmma can only skip it together.
+  VF_DEVICE void add(unsigned stage) {
+    const unsigned last_unit = first_unit(G::kWarpTiles - 1) - (G::kWgmma ? first_m_tile % 4 * G::kTileUnits : 0);
+    if (!G::kSkipsTiles || last_unit < G::kUnits) add_tiles<G::kWarpTiles>(stage);
+    else if constexpr (G::kSkipsTiles) add_tiles<G::kWarpTiles - 1>(stage);
     sync_warp();
   }
 
   // Into this warp's share of the workspace, [share][tap][input of the group][output].
   VF_DEVICE void store(const Tensor& shares) const {
+    constexpr int kRun = G::kGroupOutputs % 2 ? 1 : 2;
+    constexpr long long kRowTapFloats = 1ll * Input::Columns::kKernel * G::kGroupInputs * Gradient::kChannels;
     const GradientPart<G> part;
     const long long share = block_index() / G::kParts * G::kSiteWarps + site_warp;
 #pragma unroll
     for (int line = 0; line < 2 * G::kWarpTiles; ++line) {
-      const unsigned row = 8 * line + lane / 4;
-      const Unit unit = G::unit_at(first_unit + row / Input::kCellChannels);
+      const unsigned row = line % 2 * 8 + lane / 4;
+      const Unit unit = G::unit_at(first_unit(line / 2) + row / Input::kCellChannels);
       const Source source = Input::source_of(part.input_slice, unit.chunk * Input::kCellChannels + row % Input::kCellChannels);
-      const long long tap = ((unit.plane_tap + source.plane_tap) * Input::Rows::kKernel + unit.row_tap + source.row_tap) *
-                                Input::Columns::kKernel + unit.column_tap + source.column_tap;
-      const long long first = share * shares.sample + part.bundle * Gradient::kBundleChannels +
-                              (tap * G::kGroupInputs + source.channel % G::kGroupInputs) * Gradient::kChannels;
+      const int first_output = part.gradient_slice * Gradient::kSliceChannels + lane % 4 * 2;
+      const int row_tap = unit.row_tap + source.row_tap + Gradient::Rows::kKernel - 1;
+      const long long tap = ((unit.plane_tap + source.plane_tap) * G::kRowTaps + row_tap) * Input::Columns::kKernel +
+                            unit.column_tap + source.column_tap;
+      char* const first = element_at<float>(shares, share * shares.sample + part.bundle * Gradient::kBundleChannels + first_output +
+                                                        (tap * G::kGroupInputs + source.channel % G::kGroupInputs) * Gradient::kChannels);
+      // Of bundled groups, only the blocks on the diagonal are weights.
+      const int group = source.channel / G::kGroupInputs, in_group = first_output - group * G::kGroupOutputs;
+      const int outputs = unit.exists & source.exists & (part.bundle * G::kBundledGroups + group < G::kGroups) ? G::kGroupOutputs : 0;
 #pragma unroll
-      for (int i = 0; i < 2 * G::kColumnTiles; ++i) {
-        const int output = part.gradient_slice * Gradient::kSliceChannels + i / 2 * 8 + lane % 4 * 2 + i % 2;
-        // Of bundled groups, only the blocks on the diagonal are weights.
-        const bool wanted = unit.exists & source.exists & (output / G::kGroupOutputs == source.channel / G::kGroupInputs) &
-                            (part.bundle * Gradient::kBundleChannels + output < Gradient::kChannels);
-        store_one<float>(element_at<float>(shares, first + output), at[line / 2][i / 2][line % 2 * 2 + i % 2], wanted);
+      for (int i = 0; i < 2 * G::kColumnTiles; i += kRun) {
+        const int column = i / 2 * 8 + i % 2, output = column % Gradient::kSliceChannels;
+        const long long offset = output - column / Gradient::kSliceChannels * kRowTapFloats;
+        float run[kRun];
+#pragma unroll
+        for (int j = 0; j < kRun; ++j) run[j] = at[line / 2][i / 2 * 4 + line % 2 * 2 + i % 2 + j];
+        store_global<sizeof run>(first + offset * int(sizeof(float)), pack<float>(run), within(in_group + output, outputs));
       }
     }
   }
@@ -179,9 +239,9 @@ VF_DEVICE void load_bricks(const Arguments<Tensors>& arguments, int thread) {
     };
     ring.write([&] {
       TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin(part.input_slice)}
-          .fill(ring.data(), ring.rank);
+          .fill(ring.data(), ring);
       TileLoader<typename G::Gradient, kTeam>{arguments.tensors[kOutputGradient], sizes.output, origin(part.gradient_slice)}
-          .fill(ring.data() + G::Input::kTileBytes, ring.rank);
+          .fill(ring.data() + G::Input::kTileBytes, ring);
     });
   });
 }
@@ -190,10 +250,12 @@ template <class G, int Tensors>
 VF_DEVICE void correlate(const Arguments<Tensors>& arguments) {
   static_assert(Ring<G>::kBytes == G::kSharedBytes, "the planner and the kernel disagree on shared memory");
   split_roles<G>([&](int thread) { load_bricks<G>(arguments, thread); },
-                 [&](int consumer, unsigned thread) {
-                   GradientSums<G> sums(consumer * (kWarpgroup / kWarp) + thread / kWarp, thread % kWarp);
+                 [&](int consumer, unsigned thread) VF_INLINE {
+                   GradientSums<G> sums(consumer * (kWarpgroup / kWarp) + uniform(thread / kWarp), thread % kWarp);
                    RingReader<G> ring;
-                   for_each_item<G>(arguments.sizes, [&](const Item&) { ring.read([&] { sums.add(ring.data()); }); });
+                   for_each_item<G>(arguments.sizes, [&](const Item&) VF_INLINE {
+                     ring.read([&]() VF_INLINE { sums.add(ring.data()); });
+                   });
                    sums.store(arguments.tensors[kWorkspace]);
                  });
 }
@@ -202,7 +264,7 @@ VF_DEVICE void correlate(const Arguments<Tensors>& arguments) {
 template <class G, int Tensors>
 VF_DEVICE void add_shares(const Arguments<Tensors>& arguments) {
   using Weight = typename G::Element;
-  constexpr int kOutputs = G::Gradient::kChannels, kAcross = G::Input::Columns::kKernel, kDown = G::Input::Rows::kKernel;
+  constexpr int kOutputs = G::Gradient::kChannels, kAcross = G::Input::Columns::kKernel, kDown = G::kRowTaps;
   const Tensor &shares = arguments.tensors[kWorkspace], &weight = arguments.tensors[kWeight];
   const long long index = ((long long)block_index() * kWarpgroup + thread_index()) / 4;
   const bool exists = index < shares.sample;

@@ -8,6 +8,8 @@ from voxfuse.planner.ports import Fragment, Port
 from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div, round_up
 from voxfuse.region import Region
 
+_MOST_WEIGHTS_PACKED_BY_A_BLOCK = 8192  # more would take longer than a launch that packs them once
+
 
 @dataclass(frozen=True)
 class Product:
@@ -120,8 +122,14 @@ class ConvolveKernel:
         return slice_weight_bytes(self.product, self.products)
 
     @property
+    def packs_own_weights(self) -> bool:
+        elements = self.tile.slices * self.products * 2 * self.product.width * self.tile.cell_channels
+        return self.resident_weights and elements <= _MOST_WEIGHTS_PACKED_BY_A_BLOCK
+
+    @property
     def packed_bytes(self) -> int:
-        return self.product.parts * self.tile.slices * self.slice_weight_bytes
+        """Of workspace."""
+        return 0 if self.packs_own_weights else self.product.parts * self.tile.slices * self.slice_weight_bytes
 
     def __str__(self) -> str:
         tile, product = self.tile, self.product

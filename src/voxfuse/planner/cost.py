@@ -1,104 +1,195 @@
 """Estimates a kernel's time from the busiest unit of a multiprocessor, and deals its work to blocks."""
 
 from functools import cache
-from math import gcd, lcm, prod
+from math import lcm, prod
 
-from voxfuse.layout import CHANNEL, ROW
+from voxfuse.layout import CHANNEL, ROW, Layout
+from voxfuse.planner import calibration as fit
 from voxfuse.planner.convolve import ConvolveKernel, Product
-from voxfuse.planner.gpu import LAUNCH_SECONDS, SECTOR_BYTES, Gpu
-from voxfuse.planner.ports import Epilogue
-from voxfuse.planner.problems import RegionProblem, Schedule
-from voxfuse.planner.tile import ceil_div, round_up
+from voxfuse.planner.correlate import CorrelateKernel, column_tiles, m_tiles, steps
+from voxfuse.planner.gpu import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from voxfuse.planner.ports import Epilogue, misalignment
+from voxfuse.planner.problems import GradientProblem, RegionProblem, Schedule
+from voxfuse.planner.tile import Tile, ceil_div, round_up
 from voxfuse.region import triple
 
-SHARED_BYTES_PER_CYCLE = 128
-L2_BYTES_PER_CYCLE = 28  # for each multiprocessor, while all of them ask
-START_CYCLES = 3000
-_TORN_SECTOR_BYTES = 350
-_HANDOVER_CYCLES = 160  # from a stage's last product to the next one's first, in one warpgroup
+_SMALL_L1_BYTES = 32 * 1024
 
 
-def overlapped(*times: float) -> float:
-    """Units work side by side, but never perfectly: two that are equally busy cost a quarter more than one."""
-    return float(sum(time**3 for time in times) ** (1 / 3))
+def overlapped(exponent: float, *times: float) -> float:
+    """Units work side by side, but never perfectly. The exponent is 1 for no overlap at all."""
+    return float(sum(time**exponent for time in times) ** (1 / exponent))
 
 
-def product_cycles(gpu: Gpu, width: int, tiles: int) -> tuple[float, float]:
+def _fill_cycles(tile: Tile, teams: int) -> float:
+    """From a team's first load to its last store."""
+    batches = ceil_div(tile.entries_per_thread(teams), tile.load_batch)
+    loads = batches * tile.load_batch * tile.chunks // tile.load_lanes * tile.loads_per_cell
+    waiting = (
+        fit.COPY_LATENCY if tile.copied else fit.LOAD_LATENCY + (batches - 1) * fit.BATCH_LATENCY + fit.LOAD * loads
+    )
+    return waiting + fit.LOADER_INSTRUCTION * tile.fill_instructions(teams)
+
+
+def _reading_cycles(tile: Tile, layout: Layout, gpu: Gpu, shared_bytes: int) -> float:
+    """Each line in flight takes room in L1, which gets what shared memory leaves."""
+    cramped = _SMALL_L1_BYTES / (
+        _SMALL_L1_BYTES + (gpu.shared_bytes - shared_bytes) // _SMALL_L1_BYTES * _SMALL_L1_BYTES
+    )
+    lines = tile.requested_lines(layout)
+    return fit.READ_SECTOR * tile.requested_bytes(layout) / SECTOR_BYTES + lines * (
+        fit.READ_LINE + fit.CRAMPED_LINE * cramped
+    )
+
+
+def _memory_seconds(gpu: Gpu, least_bytes: float, inputs_bytes: float, requested_bytes: float) -> float:
+    return fit.MEMORY * (least_bytes + fit.REREAD * max(0, requested_bytes - inputs_bytes)) / gpu.bandwidth
+
+
+# ---- The convolution ----
+
+
+def _product_cycles(gpu: Gpu, width: int, tiles: int) -> tuple[float, float]:
     """What one m-tile's product takes of the tensor cores, and of shared memory."""
     if gpu.main_loop == "wgmma":
-        return width / 2, 16 + width / 4
-    return width / 2 * gpu.mma_cycles, 16 + width / tiles
+        return fit.TENSOR * width / 2, fit.SHARED * (16 + width / 4)
+    return width / 2 * gpu.mma_cycles, fit.SHARED * (16 + width / tiles)
 
 
 def least_seconds(problem: RegionProblem, gpu: Gpu, product: Product) -> float:
     """No arrangement of this product is estimated below this."""
     sites = problem.samples * prod(problem.size) / product.phases / product.planes_per_step
     products = sites / 64 * product.parts * product.tile.slices * product.passes * product.count(1)
-    return products * max(product_cycles(gpu, product.width, 8)) / gpu.multiprocessors / gpu.clock
+    return products * max(_product_cycles(gpu, product.width, 8)) / gpu.multiprocessors / gpu.clock
 
 
 def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> float:
-    product, tile, teams = kernel.product, kernel.tile, kernel.load_teams
-    consumers, tiles = kernel.arrangement.consumers, kernel.arrangement.tiles
+    product, tile, teams, traffic = kernel.product, kernel.tile, kernel.load_teams, epilogue.traffic
+    consumers, tiles, planes = kernel.arrangement.consumers, kernel.arrangement.tiles, product.planes_per_step
     products = tile.slices * product.passes * kernel.products * tiles
-    tensor, shared = product_cycles(gpu, product.width, tiles)
+    tensor, shared = _product_cycles(gpu, product.width, tiles)
     streamed = 0 if kernel.resident_weights else kernel.slice_weight_bytes
 
-    accumulators = tiles * product.phases * product.width / 2
-    finishing = product.planes_per_step * epilogue.instructions + accumulators * (1 + tile.slices * (tile.terms - 1))
-    issuing = products * (4 if gpu.main_loop == "wgmma" else 2 + product.width / 8 * (1 + 1 / tiles))
-    staging = 2 * consumers * product.planes_per_step * epilogue.scratch_bytes
-    shared_traffic = (tile.slices * (tile.bytes + streamed) + staging) / SHARED_BYTES_PER_CYCLE
-    requests = tile.slices * (tile.requested_bytes(problem.input) + streamed)
-    requests += consumers * product.planes_per_step * epilogue.requested_bytes
+    moves = tiles * product.phases * product.width / 2 * (1 + tile.slices * (tile.terms - 1))
+    finishing = fit.STEP_INSTRUCTIONS + planes * epilogue.instructions + moves
+    issuing = products * (3 if gpu.main_loop == "wgmma" else 2 + product.width / 8 * (1 + 1 / tiles))
+    lines = tile.slices * (tile.fill_lines(problem.input) + streamed / LINE_BYTES) + consumers * planes * (
+        traffic.global_lines + 2 * epilogue.scratch_bytes / LINE_BYTES
+    )
+    reading = (
+        _reading_cycles(tile, problem.input, gpu, kernel.shared_bytes) + fit.WEIGHT_SECTOR * streamed / SECTOR_BYTES
+    )
+    writing = (
+        fit.WRITTEN_LINE * traffic.global_lines
+        + fit.WRITTEN_SECTOR * traffic.sectors
+        + fit.PARTIAL_SECTOR * traffic.partial_sectors
+    )
+    waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.OWN_WRITES * writing
+    waiting = tile.slices * fit.HANDOVER + planes * (waiting + fit.STAGED_RUN * epilogue.staged_runs)
+    multiplying = max(consumers * products * tensor, consumers * products * shared + fit.LINE * lines)
+    instructions = consumers * (finishing + issuing) + tile.slices * tile.fill_instructions(teams) / teams
     return overlapped(
-        max(consumers * products * tensor, consumers * products * shared + shared_traffic),
-        consumers * (finishing + issuing) + tile.slices * tile.fill_instructions(teams) / teams,
-        products * max(tensor, shared) + 2 * finishing + tile.slices * _HANDOVER_CYCLES,
-        tile.slices * tile.fill_cycles(teams) / min(teams, kernel.stages - 1),
-        requests / L2_BYTES_PER_CYCLE,
+        fit.OVERLAP,
+        overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
+        products * max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
+        tile.slices * _fill_cycles(tile, teams) / teams,
+        tile.slices * reading + consumers * planes * writing,
     )
 
 
 @cache
-def _best_runs(planes: int, unit: int, per_step: int, lead_steps: int, tiles: int, workers: int) -> tuple[float, int]:
-    """The steps of the busiest block, and the planes in a run. Short runs fill the GPU but repeat their lead."""
+def _best_runs(planes: int, unit: int, per_step: int, lead_steps: int, tiles: int, workers: int) -> int:
+    """The planes in a run. Short runs fill the GPU but repeat their lead."""
     lengths = {round_up(ceil_div(planes, runs), unit) for runs in range(1, min(planes, 2 * workers) + 1)}
     return min(
-        (ceil_div(tiles * ceil_div(planes, length), workers) * (ceil_div(length, per_step) + lead_steps + 0.3), length)
-        for length in lengths
+        sorted(lengths),
+        key=lambda n: ceil_div(tiles * ceil_div(planes, n), workers) * (ceil_div(n, per_step) + lead_steps + 0.3),
     )
 
 
-def _torn_sectors(problem: RegionProblem, down: int, across: int) -> float:
-    """The sectors that two blocks each write a piece of. Device memory reads and rewrites them."""
-    torn = 0.0
-    for output, layout in zip(problem.region.outputs, problem.outputs, strict=True):
-        if output.is_store:
-            misaligned = 1 - gcd(layout.strides[ROW] * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
-            planes = prod(layout.shape[:ROW]) / (layout.shape[CHANNEL] if layout.strides[CHANNEL] == 1 else 1)
-            torn += misaligned * planes * (down if across == 1 else across * layout.shape[ROW])
-    return torn
+def _scattering_bytes(output: Layout, down: int, across: int) -> float:
+    """What device memory loses because each block writes only short runs of the output."""
+    planes = prod(output.shape[:ROW]) / (output.shape[CHANNEL] if output.strides[CHANNEL] == 1 else 1)
+    runs = planes * (down if across == 1 else across * output.shape[ROW])
+    return runs * fit.RUN_BYTES + misalignment(output) * (runs * fit.TORN_BYTES + planes * down * fit.BAND_BYTES)
 
 
-def schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> Schedule:
-    product, tile = kernel.product, kernel.tile
+def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> Schedule:
+    product, tile, outputs = kernel.product, kernel.tile, problem.region.outputs
     planes, rows, columns = problem.size
     down = ceil_div(rows, tile.site_rows * tile.rows.phases)
     across = ceil_div(columns, tile.site_columns * tile.columns.phases)
     unit = lcm(*(window[0] or planes for window in problem.region.windows))
     lead_steps = (product.slots - 1) * product.depth.dilation // product.planes_per_step
-    workers = max(1, gpu.multiprocessors // product.parts)
-    tiles = problem.samples * down * across
-    steps, run_planes = _best_runs(planes, unit, product.planes_per_step, lead_steps, tiles, workers)
+    room, tiles = max(1, gpu.multiprocessors // product.parts), problem.samples * down * across
+    run_planes = _best_runs(planes, unit, product.planes_per_step, lead_steps, tiles, room)
     runs = ceil_div(planes, run_planes)
+    items, item_steps = tiles * runs, ceil_div(run_planes, product.planes_per_step) + lead_steps
+    if not product.depth.gathered:
+        item_steps = min(item_steps, problem.input.size[0] + 1)  # steps on padding multiply nothing
 
-    loading = kernel.resident_weights * tile.slices * kernel.slice_weight_bytes / L2_BYTES_PER_CYCLE
-    block = START_CYCLES + loading + steps * _step_cycles(problem, gpu, kernel, epilogue)
+    weight_sectors = kernel.resident_weights * tile.slices * kernel.slice_weight_bytes / SECTOR_BYTES
+    item = fit.ITEM + fit.SUMMARY * epilogue.summaries + item_steps * _step_cycles(problem, gpu, kernel, epilogue)
+    block = fit.START + fit.WEIGHT_SECTOR * weight_sectors + ceil_div(items, room) * item
     busy = ceil_div(product.parts, gpu.multiprocessors) * block / gpu.clock
-    moved = problem.bytes + _TORN_SECTOR_BYTES * _torn_sectors(problem, down, across)
-    launches = 2 + sum(output.is_statistic for output in problem.region.outputs)
-    seconds = overlapped(busy, moved / gpu.bandwidth) + 2 * kernel.packed_bytes / gpu.bandwidth
-    return Schedule(
-        triple((runs, down, across)), run_planes, min(workers, tiles * runs), seconds + launches * LAUNCH_SECONDS
+
+    layouts = [layout for output, layout in zip(outputs, problem.outputs, strict=True) if not output.is_statistic]
+    moved = problem.bytes + sum(_scattering_bytes(layout, down, across) for layout in layouts)
+    requested = items * item_steps * product.parts * tile.slices * tile.requested_bytes(problem.input)
+    seconds = overlapped(fit.MEMORY_OVERLAP, busy, _memory_seconds(gpu, moved, problem.input.bytes, requested))
+    seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
+    launches = 2 - kernel.packs_own_weights + len(outputs) - len(layouts)
+    return Schedule(triple((runs, down, across)), run_planes, min(room, items), seconds + launches * LAUNCH_SECONDS)
+
+
+# ---- The weight gradient ----
+
+
+def _brick_cycles(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -> float:
+    tile, gradient, sharing, teams = kernel.input, kernel.gradient, kernel.sharing, kernel.load_teams
+    is_wgmma, dealt = sharing.main_loop == "wgmma", sharing.unit_warps * sharing.warp_tiles
+    down = max(min(dealt, round_up(m_tiles(tile), 4 if is_wgmma else 1)), dealt - sharing.unit_warps)
+    across, own_steps = column_tiles(gradient), steps(tile) / sharing.site_warps
+    if is_wgmma:
+        multiplying, reads = down * (fit.TENSOR * across + fit.ROWS_FROM_REGISTERS), down * (4 + across / 2)
+        instructions = 4 * sharing.warp_tiles + 12 / sharing.step_batch
+        own = 4 * sharing.warp_tiles * (across + fit.OWN_ROWS) + fit.WGMMA_WAIT / sharing.step_batch
+    else:
+        passes, loads = 1 if tile.terms == 1 else 3, tile.terms * (2 * sharing.warp_tiles + across)
+        multiplying = fit.MMA * gpu.mma_cycles * down * across * passes
+        reads = tile.terms * (4 * down + 2 * across * sharing.unit_warps)
+        instructions = 20 + sharing.warp_tiles * across * passes + loads * (2 if tile.element == "float32" else 1)
+        own = fit.CONSUMER_INSTRUCTION * instructions
+
+    sides = (tile, problem.input), (gradient, problem.gradient)
+    lines = sum(side.fill_lines(layout) for side, layout in sides)
+    loading = sum(side.fill_instructions(teams) for side, _ in sides) / teams
+    busiest = max(steps(tile) * multiplying, fit.TRANSPOSED_READ * steps(tile) * reads + fit.LINE * lines)
+    return overlapped(
+        fit.OVERLAP,
+        overlapped(fit.TENSOR_OVERLAP, busiest, fit.ISSUE * (sharing.consumers * own_steps * instructions + loading)),
+        own_steps * own + fit.BRICK,
+        (sum(_fill_cycles(side, teams) for side, _ in sides) - tile.copied * gradient.copied * fit.COPY_LATENCY)
+        / teams,
+        sum(_reading_cycles(side, layout, gpu, kernel.shared_bytes) for side, layout in sides),
     )
+
+
+def gradient_schedule(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -> Schedule:
+    tile, (planes, rows, columns) = kernel.input, problem.gradient.size
+    sites = planes, problem.input.size[1] if kernel.gradient.chunks_in_rows else rows, columns
+    brick = (tile.site_planes, tile.site_rows, tile.site_columns)
+    tiles = triple([ceil_div(n, length) for n, length in zip(sites, brick, strict=True)])
+    items = problem.samples * prod(tiles)
+    affordable = max(problem.input.bytes, problem.gradient.bytes) // kernel.worker_bytes
+    workers = max(1, min(gpu.multiprocessors // kernel.parts, items, affordable))
+
+    block = fit.START + ceil_div(items, workers) * _brick_cycles(problem, gpu, kernel)
+    busy = ceil_div(kernel.parts, gpu.multiprocessors) * block / gpu.clock
+    requested = tile.requested_bytes(problem.input) + kernel.gradient.requested_bytes(problem.gradient)
+    seconds = overlapped(
+        fit.MEMORY_OVERLAP, busy, _memory_seconds(gpu, problem.bytes, problem.bytes, items * kernel.parts * requested)
+    )
+    adding = prod(problem.convolution.weight_shape) * (fit.SCATTER + fit.SHARE * workers * kernel.sharing.site_warps)
+    seconds += adding / gpu.multiprocessors / gpu.clock + 2 * LAUNCH_SECONDS
+    return Schedule(tiles, tile.site_planes, workers, seconds)

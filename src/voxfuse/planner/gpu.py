@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+WARP = 32
 WARPGROUP = 128
 SECTOR_BYTES = 32
+LINE_BYTES = 128
 LAUNCH_SECONDS = 2.5e-6
 
 
@@ -45,7 +47,7 @@ _HOPPER_SPLITS = {
     4: (Registers(64, 104),),
 }
 
-H100 = Gpu("sm_90a", 132, 227 * 1024, "wgmma", 1.5e9, 1.35, 3.0e12 / 132, margin=1.1)
+H100 = Gpu("sm_90a", 132, 227 * 1024, "wgmma", 1.75e9, 1.45, 3.0e12 / 132, margin=1.1)
 
 # By compute capability. cuDNN's times are known only for the H100, hence the wide margin of the rest.
 _A100 = Gpu("sm_80", 108, 163 * 1024, "mma.sync", 1.35e9, 2.0, 1.6e12 / 108, margin=2.0)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import ceil, gcd
 
-from voxfuse.layout import CHANNEL, COLUMN, ROW, Layout
-from voxfuse.planner.gpu import SECTOR_BYTES, WARPGROUP
+from voxfuse.layout import CHANNEL, COLUMN, ROW, VECTOR_BYTES, Layout
+from voxfuse.planner.gpu import LINE_BYTES, SECTOR_BYTES, WARPGROUP
 from voxfuse.planner.problems import RegionProblem
 from voxfuse.planner.tile import round_up
 from voxfuse.region import Output, Triple
@@ -62,6 +62,20 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What a warpgroup's accesses to global memory touch."""
+
+    global_lines: float
+    sectors: float
+    partial_sectors: float
+
+
+def misalignment(layout: Layout, axis: int = ROW) -> float:
+    """The share of steps along an axis that land inside a sector."""
+    return 1 - gcd(layout.strides[axis] * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
+
+
+@dataclass(frozen=True)
 class Epilogue:
     problem: RegionProblem
     fragment: Fragment
@@ -80,8 +94,12 @@ class Epilogue:
         ]
         return (*operands, *map(self._output_port, problem.region.outputs, problem.outputs))
 
+    @property
+    def _channel_run(self) -> int:
+        return gcd(self.fragment.channels, VECTOR_BYTES // self.problem.input.element_bytes)
+
     def _direct(self, kind: str, layout: Layout, wide: bool) -> Port:
-        run_channels = gcd(layout.vector_length(CHANNEL), self.fragment.channels, self.bundle_outputs)
+        run_channels = gcd(layout.vector_length(CHANNEL), self._channel_run, self.bundle_outputs)
         run_columns = gcd(layout.vector_length(COLUMN), self.fragment.columns) if run_channels == 1 else 1
         return Port(kind, layout.dtype, wide, run_columns, run_channels)
 
@@ -99,7 +117,7 @@ class Epilogue:
         if all(port.kind != "StagedStore" for port in self.ports):
             return 0
         fragment = self.fragment
-        return 16 * (fragment.channels * round_up(fragment.group_rows * fragment.group_columns, 32) + 32)
+        return 16 * (fragment.channels * round_up(fragment.group_rows * fragment.group_columns, 32) + 32) + 384
 
     @cached_property
     def registers(self) -> int:
@@ -122,33 +140,66 @@ class Epilogue:
     @cached_property
     def instructions(self) -> float:
         problem, fragment = self.problem, self.fragment
-        total = 20.0
+        total = 11.0 * self.staged_runs
         for step, wide in zip(problem.region.steps, problem.wide_steps, strict=True):
             total += _INSTRUCTIONS.get(step.operation, 1) * fragment.values(wide or step.operation == "channels")
         for port in self.ports:
-            per_access = {"ChannelOperand": 0, "Pool": 2, "Summarise": 3, "StagedStore": 6}.get(port.kind, 4)
+            per_access = {"ChannelOperand": 0, "Pool": 1, "Summarise": 3, "StagedStore": 4}.get(port.kind, 4)
             total += per_access * fragment.values(port.wide) / (port.run_columns * port.run_channels)
+        for output in problem.region.outputs:
+            if output.window:
+                planes, rows, columns = output.window
+                windows = fragment.values(problem.wide_steps[output.step]) / rows / min(columns, fragment.columns)
+                total += 8 * windows / (planes or problem.size[0])
         return total
 
     @cached_property
-    def requested_bytes(self) -> float:
-        """What a warpgroup asks of the L2 cache. A sector that is touched in part counts whole."""
-        total = 0.0
-        for port, layout in zip(self.ports, self.problem.operands + self.problem.outputs, strict=True):
-            if port.kind in ("VolumeOperand", "Store", "StagedStore"):
-                useful = WARPGROUP * self.fragment.values(port.wide) * layout.element_bytes
-                total += useful * self._sector_waste(port, layout)
-        return total
+    def staged_runs(self) -> int:
+        """That each warp copies out."""
+        staged = [port for port in self.ports if port.kind == "StagedStore"]
+        return self.fragment.channels * sum(1 if port.whole_rows else self.fragment.group_rows for port in staged)
 
-    def _sector_waste(self, port: Port, layout: Layout) -> float:
+    @cached_property
+    def summaries(self) -> int:
+        """That a thread merges with other lanes' after each item."""
+        return sum(self.fragment.channels if port.wide else 1 for port in self.ports if port.kind == "Summarise")
+
+    @cached_property
+    def volume_operands(self) -> int:
+        return sum(port.kind == "VolumeOperand" for port in self.ports)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        problem, lines, sectors, partial = self.problem, 0.0, 0.0, 0.0
+        windows = [None] * len(problem.operands) + [output.window for output in problem.region.outputs]
+        for port, layout, window in zip(self.ports, problem.operands + problem.outputs, windows, strict=True):
+            if port.kind in ("ChannelOperand", "Summarise"):
+                continue
+            planes, rows, columns = window or (1, 1, 1)
+            values = WARPGROUP * self.fragment.values(port.wide) / ((planes or problem.size[0]) * rows * columns)
+            values *= min(1, layout.shape[CHANNEL] / (4 * self.fragment.channels)) if port.wide else 1
+            useful, span, misaligned = self._run(port, layout, columns)
+            runs, touched = values * layout.element_bytes / useful, ceil(span / SECTOR_BYTES) + misaligned
+            lines, sectors = lines + runs * max(1, span / LINE_BYTES), sectors + runs * touched
+            if port.kind != "VolumeOperand":
+                partial += runs * (touched if useful < span or span < SECTOR_BYTES else 2 * misaligned)
+        return Traffic(lines, sectors, partial)
+
+    def _run(self, port: Port, layout: Layout, window_columns: int) -> tuple[float, float, float]:
+        """Of the lanes that lie together in one access: their bytes, their span, and how often it is misaligned."""
         element, fragment = layout.element_bytes, self.fragment
         if layout.strides[CHANNEL] == 1:
-            run, extent = 4 * port.run_channels * element, 4 * fragment.channels * element
-            return min(4 * SECTOR_BYTES, round_up(extent, SECTOR_BYTES)) / run
+            if (
+                0 < layout.strides[COLUMN] * element < SECTOR_BYTES
+            ):  # a few channels: neighbouring positions share sectors
+                span = 8 * fragment.columns * layout.strides[COLUMN] * element
+                return span / fragment.columns / min(fragment.channels, 2), span, misalignment(layout)
+            span = min(4 * self._channel_run, layout.shape[CHANNEL]) * element
+            return span * port.run_channels / self._channel_run, span, misalignment(layout, COLUMN)
+        misaligned = max(misalignment(layout), 0.75 * bool(fragment.wraps_after))
         if port.kind == "StagedStore":
-            columns = min(layout.shape[COLUMN], fragment.group_columns)
-            run = extent = prod((columns, element, fragment.group_rows if port.whole_rows else 1))
-        else:
-            run, extent = 8 * port.run_columns * element, 8 * fragment.columns * element
-        misaligned = bool(fragment.wraps_after or layout.strides[ROW] * element % SECTOR_BYTES)
-        return (round_up(extent, SECTOR_BYTES) + SECTOR_BYTES * misaligned) / run
+            rows = fragment.group_rows if port.whole_rows else 1
+            span = min(layout.shape[COLUMN], fragment.group_columns) * element * rows
+            return span, span, misaligned
+        lane_columns = fragment.columns / window_columns
+        return 8 * element * min(port.run_columns, lane_columns), 8 * element * lane_columns, misaligned

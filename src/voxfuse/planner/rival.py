@@ -7,25 +7,42 @@ grows with the output channels that share a fetch, up to about 128.
 from math import prod
 
 from voxfuse.layout import CHANNEL, VECTOR_BYTES, Layout
+from voxfuse.planner.cost import overlapped
 from voxfuse.planner.gpu import LAUNCH_SECONDS, Gpu
 from voxfuse.planner.problems import GradientProblem, RegionProblem, Schedule
 from voxfuse.planner.tile import round_up
 from voxfuse.region import Convolution
 
-_BEST_EFFICIENCY = 0.92
-_CHANNELS_FOR_FULL_RATE = 118
+_BEST_EFFICIENCY = 0.79
+_CHANNELS_FOR_FULL_RATE = 135
+_SHARE_OF_BANDWIDTH = 0.95
+_START_SECONDS = 8e-6
 _UPSAMPLING_SLOWDOWN = 1.5
 _FLOAT32_SLOWDOWN = 8  # without tensor cores, against TF32
 
 
-def _multiplying_seconds(convolution: Convolution, flops: int, layout: Layout, terms: int, gpu: Gpu) -> float:
+def _kernel_seconds(multiplying: float, moved_bytes: int, gpu: Gpu) -> float:
+    return _START_SECONDS + overlapped(3, multiplying, moved_bytes / gpu.bandwidth / _SHARE_OF_BANDWIDTH)
+
+
+def _multiplying_seconds(flops: float, sharing_channels: float, layout: Layout, terms: int, gpu: Gpu) -> float:
     cycles_per_mma = 1.0 if gpu.architecture == "sm_90a" else gpu.mma_cycles
     peak = gpu.multiprocessors * gpu.clock * 8192 / layout.element_bytes / cycles_per_mma
-    efficiency = min(_BEST_EFFICIENCY, convolution.group_outputs / _CHANNELS_FOR_FULL_RATE)
+    efficiency = min(
+        _BEST_EFFICIENCY if terms == 1 else 1 / _FLOAT32_SLOWDOWN, sharing_channels / _CHANNELS_FOR_FULL_RATE
+    )
+    return flops / peak / efficiency
+
+
+def _padded_flops(problem: RegionProblem) -> float:
+    convolution, layout = problem.region.convolution, problem.input
+    flops: float = convolution.flops(problem.samples, layout.size, problem.full_size)
+    if convolution.transposed:  # every output takes every tap, even where it has no input
+        flops *= max(1, prod(problem.full_size) / prod(layout.size) / prod(convolution.stride))
     summed = convolution.group_inputs * layout.element_bytes
     # Grouped layers have kernels of their own. The others pad the summed channels to 64 bytes, or to lines of 128.
-    efficiency *= max(0.25 * (convolution.groups > 1), summed / (64 if summed <= 64 else round_up(summed, 128)))
-    return flops / peak / (efficiency if terms == 1 else min(efficiency, 1 / _FLOAT32_SLOWDOWN))
+    padding = (64 if summed <= 64 else round_up(summed, 128)) / summed
+    return flops * (min(4, padding) if convolution.groups > 1 else padding)
 
 
 def _transposing_bytes(*layouts: Layout) -> int:
@@ -41,11 +58,10 @@ def _passes(convolution: Convolution, layout: Layout) -> int:
 
 def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
     convolution, layout = problem.region.convolution, problem.input
-    flops = convolution.flops(problem.samples, layout.size, problem.full_size)
     stored = problem.samples * convolution.out_channels * prod(problem.full_size) * layout.element_bytes
     weights = prod(convolution.weight_shape) * layout.element_bytes
-    moving = _passes(convolution, layout) * (layout.bytes + weights + stored) / gpu.bandwidth
-    seconds = max(_multiplying_seconds(convolution, flops, layout, problem.terms, gpu), moving) + 2 * LAUNCH_SECONDS
+    multiplying = _multiplying_seconds(_padded_flops(problem), convolution.group_outputs, layout, problem.terms, gpu)
+    seconds = _kernel_seconds(multiplying, _passes(convolution, layout) * (layout.bytes + weights + stored), gpu)
     if convolution.transposed and max(convolution.stride) > 1:
         seconds *= _UPSAMPLING_SLOWDOWN
     if len(problem.region.steps) > 1 or not problem.region.outputs[0].is_store:
@@ -54,11 +70,12 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
 
 
 def _gradient_seconds(problem: GradientProblem, gpu: Gpu) -> float:
-    flops = problem.convolution.flops(problem.samples, problem.input.size, problem.gradient.size)
-    multiplying = _multiplying_seconds(problem.convolution, flops, problem.input, problem.terms, gpu)
-    transposing = _transposing_bytes(problem.input, problem.gradient) / gpu.bandwidth
-    moving = _passes(problem.convolution, problem.input) * problem.bytes / gpu.bandwidth
-    return max(multiplying, moving) + transposing + 3 * LAUNCH_SECONDS
+    convolution, layout = problem.convolution, problem.input
+    flops = convolution.flops(problem.samples, layout.size, problem.gradient.size)
+    sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
+    multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.terms, gpu)
+    seconds = _kernel_seconds(multiplying, _passes(convolution, layout) * problem.bytes, gpu)
+    return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
 def reason_to_decline(problem: RegionProblem | GradientProblem, schedule: Schedule, gpu: Gpu) -> str | None:

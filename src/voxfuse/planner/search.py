@@ -23,15 +23,16 @@ from voxfuse.planner.tile import (
     even_shares,
     gather_choices,
     round_up,
+    stage_count,
+    team_count,
     tile_over,
 )
 
 _WIDEST_PRODUCT = 256
-_MOST_STAGES = 8
-_CONSUMER_BASE_REGISTERS = 36
+_CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_TILE_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (2, 4))
+_TILE_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (2, 2), (4, 1), (1, 4), (2, 4))
 _CONSUMER_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1))
 # What a kernel that is already compiled may lose, and still be taken over a new one.
 REUSE_ALLOWANCE = 2.0
@@ -57,7 +58,7 @@ def _products(problem: RegionProblem, last_resort: bool) -> Iterator[Product]:
     gatherings = [(depth, *rest) for depth in depths for rest in gather_choices(convolution)]
     for gathered, bundled in combinations(
         [(True, True, True)] if last_resort else gatherings,
-        [convolution.groups] if one_part else bundle_choices(convolution),
+        [convolution.groups] if one_part else bundle_choices(convolution, (8, 16, 32)),
     ):
         depth, rows, columns = axes_of(convolution, gathered)
         inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs
@@ -85,7 +86,7 @@ def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, i
     room = gpu.shared_bytes - BARRIER_BYTES - scratch
     resident = tile.slices * weights + min(3, tile.slices + 1) * tile.bytes <= room
     fixed, stage = (tile.slices * weights, tile.bytes) if resident else (0, tile.bytes + weights)
-    stages = min(_MOST_STAGES, (room - fixed) // stage)
+    stages = stage_count(room - fixed, stage)
     return resident, stages, BARRIER_BYTES + scratch + fixed + stages * stage
 
 
@@ -97,7 +98,7 @@ def _kernel(
     batch = tile.largest_batch(registers.loader)
     if stages < 2 or batch < 1:
         return None
-    teams = next((n for n in (4, 2) if n < stages and tile.entries_per_thread(n) <= batch), 1)
+    teams = team_count(tile, stages, batch)
     region, tile = epilogue.problem.region, tile.batched(teams, registers.loader)
     return ConvolveKernel(
         region,
@@ -156,7 +157,7 @@ def _plans(
             splits = gpu.register_splits(arrangement.consumers)
             registers = next((split for split in splits if split.consumer >= needed), None)
             if registers and (kernel := _kernel(gpu, product, arrangement, epilogue, registers)):
-                yield ConvolvePlan(kernel, cost.schedule(problem, gpu, kernel, epilogue))
+                yield ConvolvePlan(kernel, cost.region_schedule(problem, gpu, kernel, epilogue))
 
 
 def candidates(problem: RegionProblem, gpu: Gpu) -> Iterator[ConvolvePlan]:

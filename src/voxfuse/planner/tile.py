@@ -5,13 +5,14 @@ from functools import cache, cached_property
 from math import gcd
 
 from voxfuse.layout import CHANNEL, COLUMN, Layout
-from voxfuse.planner.gpu import SECTOR_BYTES, WARPGROUP
+from voxfuse.planner.gpu import LINE_BYTES, SECTOR_BYTES, WARP, WARPGROUP
 from voxfuse.region import ELEMENT_BYTES, Convolution
 
 CELL_BYTES = 16
 BARRIER_BYTES = 256
-_LOAD_LATENCY = 900  # cycles, under load
 _LOADER_BASE_REGISTERS = 40
+_MOST_STAGES = 6
+_LEFT_TO_L1 = 64 * 1024
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -90,6 +91,8 @@ class Tile:
     load_channels: int
     load_lanes: int
     skew: int
+    copied: bool
+    chunks_in_rows: bool = False
     site_planes: int = 1
     site_rows: int = 1
     site_columns: int = 8
@@ -113,13 +116,17 @@ class Tile:
         return self.columns.entries_per_site * self.interleave
 
     @cached_property
+    def row_cells(self) -> int:
+        return round_up(self.columns.entries(self.site_columns), self.strands)
+
+    @cached_property
     def entries(self) -> int:
-        row_cells = round_up(self.columns.entries(self.site_columns), self.strands)
-        return self.planes.entries(self.site_planes) * self.rows.entries(self.site_rows) * row_cells
+        return self.planes.entries(self.site_planes) * self.rows.entries(self.site_rows) * self.row_cells
 
     @cached_property
     def bytes(self) -> int:
-        return round_up(self.terms * self.chunks * (round_up(self.entries, 8) + self.skew), 8) * CELL_BYTES
+        run = self.row_cells if self.chunks_in_rows else self.entries
+        return round_up(self.terms * self.entries // run * self.chunks * (round_up(run, 8) + self.skew), 8) * CELL_BYTES
 
     @property
     def loads_per_cell(self) -> int:
@@ -135,7 +142,12 @@ class Tile:
         return ceil_div(self.entries * self.load_lanes * teams, WARPGROUP)
 
     def largest_batch(self, registers: int) -> int:
-        return (registers - _LOADER_BASE_REGISTERS) // self.registers_per_entry
+        """Of entries that a thread has in flight. Copies take no registers."""
+        return (
+            WARPGROUP * self.entries
+            if self.copied
+            else (registers - _LOADER_BASE_REGISTERS) // self.registers_per_entry
+        )
 
     def batched(self, teams: int, registers: int) -> "Tile":
         return replace(
@@ -145,14 +157,34 @@ class Tile:
     def fill_instructions(self, teams: int) -> float:
         """That each thread of a team issues to fill the tile."""
         per_load = 9 if self.gathered_taps > 1 else 2.5
+        if self.copied:
+            return 80 + self.load_batch * (5 + self.chunks // self.load_lanes * self.loads_per_cell * per_load)
         rounding = (4, 13)[self.terms - 1] if self.element == "float32" else self.loads_per_cell // 8 * 4
-        per_entry = 16 + self.chunks // self.load_lanes * (self.loads_per_cell * per_load + rounding + 2)
+        # With a single batch, the compiler works out each entry's place once for all planes.
+        per_entry: float = 8 if self.entries_per_thread(teams) <= self.load_batch else 24
+        per_entry += self.chunks // self.load_lanes * (self.loads_per_cell * per_load + rounding + 2)
         return 40 + round_up(self.entries_per_thread(teams), self.load_batch) * per_entry
 
-    def fill_cycles(self, teams: int) -> float:
-        """From a team's first load to its last store. A lone warp issues every other cycle at best."""
-        batches = ceil_div(self.entries_per_thread(teams), self.load_batch)
-        return batches * _LOAD_LATENCY + 2 * self.fill_instructions(teams)
+    def fill_lines(self, layout: Layout) -> float:
+        """Of L1 and shared memory, that one fill touches."""
+        load_bytes = CELL_BYTES // self.loads_per_cell
+        spacing = max(load_bytes, layout.strides[COLUMN] * layout.element_bytes)
+        spacing *= self.columns.stride if self.columns.gathered and not self.columns.transposed else 1
+        entries = WARP / self.load_lanes  # in one load of a warp
+        spanned = max(entries, min(self.row_cells, entries * self.strands))
+        per_load = min(entries, entries / self.row_cells + spanned * spacing / LINE_BYTES) + 0.5
+        warp_cells = self.entries * self.chunks / WARP
+        return warp_cells * (self.loads_per_cell * per_load + 4 * self.terms * (not self.copied))
+
+    def requested_lines(self, layout: Layout) -> float:
+        """That one fill brings into L1."""
+        planes = self.chunks * self.cell_channels / self.columns.gathered_taps if layout.strides[CHANNEL] != 1 else 1
+        spacing = min(LINE_BYTES, max(1, layout.strides[COLUMN]) * layout.element_bytes)
+        return (
+            min(planes, self.bundle_channels * self.gathered_taps)
+            * self.entries
+            * (1 / self.row_cells + spacing / LINE_BYTES)
+        )
 
     def requested_bytes(self, layout: Layout) -> float:
         """What one fill asks of the L2 cache, which answers in whole sectors."""
@@ -175,16 +207,26 @@ def tile_over(
     cell_channels = CELL_BYTES // layout.element_bytes
     load_channels = gcd(layout.vector_length(CHANNEL), bundle_channels)
     lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and bundle_channels > cell_channels else 1
-    channels = layout.shape[CHANNEL]
+    channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes == 2 and load_channels > 1
     return Tile(
-        layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, load_channels, lanes, 8 // lanes % 8
+        layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, load_channels, lanes, skew, copied
     )
 
 
-def bundle_choices(convolution: Convolution) -> list[int]:
+def stage_count(room: int, stage_bytes: int) -> int:
+    """Loads in flight are held in L1, which gets what shared memory leaves. Only three stages are worth more."""
+    return max(min(3, room // stage_bytes), min(_MOST_STAGES, (room - _LEFT_TO_L1) // stage_bytes))
+
+
+def team_count(tile: Tile, stages: int, batch: int) -> int:
+    """As many teams as can each have a whole tile in flight."""
+    return next((n for n in (4, 2) if n < stages and tile.entries_per_thread(n) <= batch), 1)
+
+
+def bundle_choices(convolution: Convolution, widths: tuple[int, ...]) -> list[int]:
     """Narrow groups are bundled until they fill the matrix units, at the price of zeros off the diagonal."""
     narrowest = min(convolution.group_inputs, convolution.group_outputs)
-    return sorted({max(1, min(convolution.groups, width // narrowest)) for width in (8, 16, 32)})
+    return sorted({max(1, min(convolution.groups, width // narrowest)) for width in widths})
 
 
 def gather_choices(convolution: Convolution) -> list[tuple[bool, bool]]:

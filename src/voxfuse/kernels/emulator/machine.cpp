@@ -6,6 +6,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <map>
@@ -27,12 +28,22 @@ struct Span {
   const char *begin, *end;
 };
 
+// The two cells that one instruction sums over, for one row or column.
+using Cells = std::array<uint32_t, 8>;
+
 struct Wgmma {
   Operand type;
   int columns;
   float* d;
   uint64_t a, b;
-  bool keep;
+  bool keep, transposed;
+  Cells rows[2];  // in place of `a`, if transposed
+};
+
+struct Copy {
+  unsigned to;
+  const char* from;
+  int bytes;
 };
 
 struct Thread {
@@ -42,6 +53,7 @@ struct Thread {
   const unsigned* watched = nullptr;
   unsigned seen = 0;
   std::vector<std::pair<unsigned, int>> unpublished;
+  std::vector<Copy> copies;
   std::vector<Wgmma> wgmmas;
   std::size_t committed = 0;
 };
@@ -53,12 +65,6 @@ struct Rendezvous {
 
 struct Warp : Rendezvous {
   uint32_t offers[2][kWarp * kOfferWords];
-};
-
-struct Copy {
-  unsigned to;
-  const char* from;
-  int bytes;
 };
 
 struct Barrier {
@@ -136,11 +142,10 @@ float as_float(uint32_t bits) {
   return value;
 }
 
-// The two cells that one instruction sums over, for one row or column.
 struct Line {
   double at[16];
 
-  Line(Operand type, const uint32_t (&words)[8]) : at() {
+  Line(Operand type, const Cells& words) : at() {
     for (int i = 0; i < 8; ++i) {
       const uint32_t word = words[i];
       if (type == Operand::kTf32) at[i] = as_float(word & ~0x1fffu);
@@ -157,15 +162,25 @@ float accumulate(float sum, const Line& row, const Line& column) {
   return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(exact) ? std::nextafter(nearest, 0.f) : nearest;
 }
 
-Line described_line(Operand type, uint64_t descriptor, int line) {
+// One row or column of a wgmma operand. If transposed, it takes one 16-bit element from each of 16 cells.
+Cells described(uint64_t descriptor, int line, bool transposed) {
   require((descriptor & ~0x00003fff3fff3fffull) == 0, "wgmma descriptor overflows its fields");
-  const unsigned first = (descriptor & 0x3fff) + line / 8 * (descriptor >> 32) + line % 8;
-  uint32_t words[8];
-  for (unsigned side = 0; side < 2; ++side) {
-    const unsigned cell = first + side * (descriptor >> 16 & 0x3fff);
-    std::memcpy(words + 4 * side, &launch->block->published[shared_offset(cell * kCellBytes, kCellBytes, kCellBytes)], kCellBytes);
+  Cells cells;
+  for (int half = 0; half < 2; ++half) {
+    const unsigned first = (descriptor & 0x3fff) + line / 8 * (descriptor >> 32) + half * (descriptor >> 16 & 0x3fff);
+    const char* octet = &launch->block->published[shared_offset(first * kCellBytes, 8 * kCellBytes, kCellBytes)];
+    char* to = reinterpret_cast<char*>(&cells[4 * half]);
+    if (!transposed) std::memcpy(to, octet + line % 8 * kCellBytes, kCellBytes);
+    else for (int i = 0; i < 8; ++i) std::memcpy(to + 2 * i, octet + i * kCellBytes + line % 8 * 2, 2);
   }
-  return Line(type, words);
+  return cells;
+}
+
+// One row or column that a quad holds in registers, as two words of each lane's offer.
+Cells offered(const uint32_t* offers, int quad, int first_word, int second_word) {
+  Cells cells;
+  for (int i = 0; i < 8; ++i) cells[i] = offers[(4 * quad + i % 4) * kOfferWords + (i < 4 ? first_word : second_word)];
+  return cells;
 }
 
 // Fills the four floats that this thread holds of a 16 x 8 product.
@@ -258,6 +273,19 @@ void write_shared(unsigned to, const void* from, int bytes) {
   self().unpublished.emplace_back(offset, bytes);
 }
 
+void start_copy(unsigned to, const char* from, int bytes) {
+  if (from) check_global(from, bytes, bytes);
+  const uint32_t poison[] = {~0u, ~0u, ~0u, ~0u};
+  write_shared(to, poison, bytes);
+  self().copies.push_back({to, from, bytes});
+}
+
+void finish_copies() {
+  const char zeros[kCellBytes] = {};
+  for (const Copy& copy : self().copies) write_shared(copy.to, copy.from ? copy.from : zeros, copy.bytes);
+  self().copies.clear();
+}
+
 void publish_shared() {
   for (const auto& [offset, bytes] : self().unpublished)
     std::memcpy(&launch->block->published[offset], &launch->block->shared[offset], bytes);
@@ -310,13 +338,9 @@ uint16_t narrow_half(float value) {
 void mma(Operand type, float* d, const uint32_t* a, const uint32_t* b) {
   const uint32_t offer[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
   const uint32_t* offers = exchange(offer, 6);
-  const auto line_of = [&](int quad, int first_word, int second_word) {
-    uint32_t words[8];
-    for (int i = 0; i < 8; ++i) words[i] = offers[(4 * quad + i % 4) * kOfferWords + (i < 4 ? first_word : second_word)];
-    return Line(type, words);
-  };
   const int quad = thread_index() % kWarp / 4;
-  multiply(d, {line_of(quad, 0, 2), line_of(quad, 1, 3)}, [&](int column) { return line_of(column, 4, 5); }, true);
+  multiply(d, {Line(type, offered(offers, quad, 0, 2)), Line(type, offered(offers, quad, 1, 3))},
+           [&](int column) { return Line(type, offered(offers, column, 4, 5)); }, true);
 }
 
 void wgmma_begin() { self().wgmma_open = true; }
@@ -324,17 +348,28 @@ void wgmma_commit() { self().committed = self().wgmmas.size(); }
 
 void wgmma(Operand type, int columns, float* d, uint64_t a, uint64_t b, bool keep) {
   require(self().wgmma_open, "wgmma without its fence");
-  self().wgmmas.push_back({type, columns, d, a, b, keep});
+  self().wgmmas.push_back({type, columns, d, a, b, keep, false, {}});
+}
+
+void wgmma_transposed(Operand type, int columns, float* d, const uint32_t* a, uint64_t b) {
+  require(self().wgmma_open, "wgmma without its fence");
+  const uint32_t* offers = exchange(a, 4);
+  const int quad = thread_index() % kWarp / 4;
+  self().wgmmas.push_back({type, columns, d, 0, b, true, true, {offered(offers, quad, 0, 2), offered(offers, quad, 1, 3)}});
 }
 
 void wgmma_wait() {
   require(self().committed == self().wgmmas.size(), "wait for a wgmma that was not committed");
   const int row = thread_index() / kWarp % 4 * 16 + thread_index() % kWarp / 4;
   for (const Wgmma& product : self().wgmmas) {
-    const Line rows[] = {described_line(product.type, product.a, row), described_line(product.type, product.a, row + 8)};
+    const auto row_at = [&](int half) {
+      return Line(product.type, product.transposed ? product.rows[half] : described(product.a, row + 8 * half, false));
+    };
+    const Line rows[] = {row_at(0), row_at(1)};
     for (int first = 0; first < product.columns; first += 8)
       multiply(product.d + first / 2, rows,
-               [&](int column) { return described_line(product.type, product.b, first + column); }, product.keep);
+               [&](int column) { return Line(product.type, described(product.b, first + column, product.transposed)); },
+               product.keep);
   }
   self().wgmmas.clear();
   self().committed = 0;

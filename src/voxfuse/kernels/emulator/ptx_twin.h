@@ -9,7 +9,7 @@
 namespace voxfuse {
 
 using emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
-using emulator::init_barrier, emulator::publish_shared, emulator::wait_phase, emulator::widen_half;
+using emulator::finish_copies, emulator::init_barrier, emulator::publish_shared, emulator::wait_phase, emulator::widen_half;
 using emulator::wgmma_begin, emulator::wgmma_commit, emulator::wgmma_wait;
 
 inline unsigned float_bits(float value) {
@@ -78,11 +78,14 @@ void store_shared(unsigned to, const T& value, bool wanted) {
   if (wanted) emulator::write_shared(to, &value, sizeof value);
 }
 
-inline float load_shared(unsigned from, bool wanted) {
-  float value = 0;
-  if (wanted) emulator::read_shared(&value, from, sizeof value);
+inline float load_shared(unsigned from) {
+  float value;
+  emulator::read_shared(&value, from, sizeof value);
   return value;
 }
+
+template <int Bytes>
+void start_copy(unsigned to, const char* from, bool wanted) { emulator::start_copy(to, wanted ? from : nullptr, Bytes); }
 
 inline void arrive(unsigned barrier, bool wanted = true) {
   if (wanted) emulator::arrive(barrier);
@@ -122,6 +125,12 @@ template <class T, int N>
 void wgmma(float* d, unsigned long long a, unsigned long long b, int keep) {
   static_assert(N % 8 == 0 && N <= 256);
   emulator::wgmma(kOperand<T>, N, d, a, b, keep);
+}
+
+template <class T, int N>
+void wgmma_transposed(float* d, const Words<4>& a, unsigned long long b) {
+  static_assert(N % 8 == 0 && N <= 256 && sizeof(T) == 2);
+  emulator::wgmma_transposed(kOperand<T>, N, d, a.at, b);
 }
 
 }  // namespace voxfuse

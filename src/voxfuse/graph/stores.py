@@ -1,0 +1,39 @@
+"""Tells Inductor which of the values around our kernels to write to memory.
+
+Left to itself it counts a per-channel operand as a full read, and so writes whole volumes out in float32 halfway
+through a norm. With THRESHOLDS it writes only what is marked here and what an operator needs.
+"""
+
+from torch.fx import Graph, Node
+
+from voxfuse import ops
+from voxfuse.graph.channels_last import CONVOLUTIONS
+from voxfuse.graph.nodes import all_ones, aten, is_tensor, packet, padded_shape, prims, shape
+from voxfuse.graph.vocabulary import inductor_can_fuse, is_reshape, read_pointwise
+
+THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
+
+
+def _is_volume(node: Node) -> bool:
+    return is_tensor(node) and len(shape(node)) == 5 and not all_ones(shape(node)[2:])
+
+
+def _is_worked_out(node: Node) -> bool:
+    """As opposed to read as it is, or through a cast."""
+    if is_reshape(node) or packet(node) in (aten.expand, prims.convert_element_type):
+        return _is_worked_out(node.all_input_nodes[0])
+    return node.op == "call_function" and inductor_can_fuse(node)
+
+
+def mark_stored_values(graph: Graph) -> None:
+    stored = []
+    for node in graph.nodes:
+        if node.target in (*CONVOLUTIONS, ops.run_region):
+            # Other users then read these, where they would work them out again.
+            stored += [other for other in node.all_input_nodes if _is_volume(other)]
+        elif _is_volume(node) and read_pointwise(node):
+            operands = [other for other in node.all_input_nodes if is_tensor(other)]
+            stored += [other for other in operands if all_ones(padded_shape(other)[2:]) and _is_worked_out(other)]
+    for node in stored:
+        if node.op == "call_function":
+            node.meta["inductor_realize_to_strides"] = True

@@ -1,0 +1,89 @@
+"""Runs our pass inside Inductor, and compiles our kernels while it compiles its own."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule
+
+from voxfuse import ops
+from voxfuse.execute import program_of
+from voxfuse.graph.anchors import Settings
+from voxfuse.graph.channels_last import prefer_channels_last
+from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
+from voxfuse.graph.nodes import is_tensor, value
+from voxfuse.graph.rewrite import rewrite
+from voxfuse.graph.stores import THRESHOLDS, mark_stored_values
+from voxfuse.progress import reporting
+from voxfuse.runtime.nvrtc import cubin_of
+
+# A convolution's input is recomputed for the backward pass, where that is cheap and saves memory.
+PARTITIONING = {"ban_recompute_materialized_backward": False}
+
+
+def _write_direct_call(call: Any, write_line: Callable[[str], None]) -> None:
+    """Below autograd the dispatcher has nothing to add, and it takes as long as a launch."""
+    V.graph.wrapper_code.add_import_once("import voxfuse.ops")
+    arguments = ", ".join([*call.codegen_args(), *call.codegen_kwargs()])
+    write_line(f"{call.get_name()} = voxfuse.ops.IMPLEMENTATIONS[{call.op_overload._opname!r}]({arguments})")
+
+
+for _name in ops.IMPLEMENTATIONS:
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.voxfuse.{_name}.default"] = CustomCodegen(_write_direct_call)
+
+
+class _FusionPass(CustomGraphPass):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __call__(self, graph: Graph) -> None:
+        prefer_channels_last(graph)
+        decisions = rewrite(graph, self._settings)
+        mark_stored_values(graph)
+        on_gpu = next((node for node in graph.nodes if is_tensor(node) and value(node).is_cuda), None)
+        for decision in decisions:
+            if on_gpu and decision.plan and decision.problem:
+                source = program_of(decision.problem, decision.plan).source
+                _kernels.start(source, self._settings.gpu(on_gpu).architecture)
+
+    def uuid(self) -> bytes:
+        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
+        return get_hash_for_files(sources, extra=repr(self._settings))
+
+
+class _Kernels:
+    """Those of the graph that is being compiled. Dynamo's lock allows only one at a time."""
+
+    def __init__(self) -> None:
+        self._threads: ThreadPoolExecutor | None = None
+        self._started: dict[str, Future[bytes]] = {}
+
+    def start(self, source: str, architecture: str) -> None:
+        if self._threads and source not in self._started:
+            self._started[source] = self._threads.submit(cubin_of, source, architecture)
+
+    def _status(self) -> str:
+        started = list(self._started.values())
+        return f"compiling a graph, {sum(kernel.done() for kernel in started)} of {len(started)} kernels ready"
+
+    def beside_inductor(self, *args: Any, **kwargs: Any) -> Any:
+        """They go into the cache on disk. One that fails raises its error again when the graph runs."""
+        self._started = {}
+        with reporting(self._status), ThreadPoolExecutor() as self._threads:
+            return compile_fx_inner(*args, **kwargs)
+
+
+_kernels = _Kernels()
+
+
+def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    instance_norms_as_group_norms(module)
+    patches = {"post_grad_custom_pre_pass": _FusionPass(settings), **THRESHOLDS}
+    with torch._functorch.config.patch(PARTITIONING):
+        return compile_fx(module, inputs, _kernels.beside_inductor, patches, decompositions())  # type: ignore[return-value]

@@ -1,0 +1,76 @@
+"""Times many plans of each benchmark workload on the GPU, for tools/calibrate.py to fit the cost model to.
+
+python tools/sweep.py timings.pickle
+"""
+
+import os
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from random import Random
+
+import torch
+from rich.progress import track
+
+import voxfuse
+from voxfuse.bench import timing
+from voxfuse.bench.layers import LAYERS
+from voxfuse.bench.problems import PROBLEMS
+from voxfuse.execute import LoadedProgram, program_of
+from voxfuse.modes import gpu_of
+from voxfuse.planner import gradient_search, search
+from voxfuse.planner.problems import GradientProblem
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.runtime.nvrtc import cubin_of
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from plans import layer_problem, problem_decisions
+
+BEST_PLANS, FURTHER_PLANS = 5, 7
+
+
+def problems(gpu):
+    with voxfuse.strict():
+        found = [decision.problem for name in PROBLEMS for decision in problem_decisions(name, gpu)]
+    passes = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
+    return found + [layer_problem(*each, order) for each in passes for order in (CHANNELS_LAST, DEFAULT_ORDER)]
+
+
+def plans(problem, gpu):
+    """Those that the model likes best, and some that it puts within twice their time."""
+    candidates = (gradient_search if isinstance(problem, GradientProblem) else search).candidates(problem, gpu)
+    ranked = sorted(candidates, key=lambda plan: plan.schedule.seconds)
+    near = [plan for plan in ranked[BEST_PLANS:] if plan.schedule.seconds < 2 * ranked[0].schedule.seconds]
+    return ranked[:BEST_PLANS] + Random(0).sample(near, min(len(near), FURTHER_PLANS))
+
+
+def random_tensors(problem, device):
+    def random(layout):
+        values = torch.randn(layout.span, dtype=getattr(torch, layout.dtype), device=device)
+        return values.as_strided(layout.shape, layout.strides)
+
+    if isinstance(problem, GradientProblem):
+        convolution, rest = problem.convolution, [problem.gradient]
+    else:
+        convolution, rest = problem.region.convolution, problem.operands + problem.outputs
+    input = random(problem.input)
+    return [input, input.new_empty(convolution.weight_shape).normal_(), *map(random, rest)]
+
+
+def main(path):
+    device = torch.device("cuda", 0)
+    gpu, timings = gpu_of(device), []
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        for problem in track(problems(gpu), "Timing"):
+            programs = {plan.kernel: program_of(problem, plan) for plan in plans(problem, gpu)}
+            list(compilers.map(partial(cubin_of, architecture=gpu.architecture), (p.source for p in programs.values())))
+            tensors = random_tensors(problem, device)
+            calls = {kernel: partial(LoadedProgram(program, device), *tensors) for kernel, program in programs.items()}
+            timings.append((problem, {kernel: timing.cost_of(call).milliseconds for kernel, call in calls.items()}))
+    Path(path).write_bytes(pickle.dumps((gpu, timings)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
