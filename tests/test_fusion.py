@@ -41,6 +41,14 @@ def test_random_chains_through_inductor(seed, launches, full_float32):
     assert len(launches) >= 3
 
 
+@pytest.mark.parametrize("pool", [nn.AvgPool3d(2), nn.MaxPool3d((1, 2, 3))], ids=str)
+def test_a_small_pool_after_the_kernel_ends(launches, full_float32, pool):
+    model, input = randomise(nn.Sequential(nn.Conv3d(2, 4, 1), nn.LayerNorm(7), pool)), torch.randn(2, 2, 5, 4, 7)
+    with voxfuse.emulate():
+        assert_matches_float64(model, [input], backward=False, compiler=through_inductor)
+    assert launches
+
+
 @pytest.mark.parametrize("names", [list(ACTIVATIONS)[start::3] for start in range(3)], ids=" ".join)
 def test_activations_run_inside_the_kernel(device, launches, full_float32, names):
     class Each(nn.Module):

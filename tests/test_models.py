@@ -36,6 +36,19 @@ def test_unet(device, launches, full_float32, compiler):
     assert len(launches) == 3 * 5
 
 
+def test_tensors_between_convolutions_are_channels_last(launches, full_float32):
+    model, input = UNet(), torch.randn(2, 1, 4, 8, 8)
+    with voxfuse.emulate():
+        output = through_inductor(model)(input)
+        output.square().sum().backward()
+    assert output.is_contiguous()
+    assert all(parameter.grad.is_contiguous() for parameter in model.parameters() if parameter.grad is not None)
+    channel_strides = [program.strides[0][1] for program in launches]
+    assert len(channel_strides) == 14
+    # The image has one channel, and the gradient of the output comes in the default layout.
+    assert sorted(stride for stride in channel_strides if stride != 1) == [0, 0, 4 * 8 * 8]
+
+
 def test_decoder_without_a_forward(device, launches, full_float32):
     model, latents = randomise(Decoder()).to(device), volume(device, 1, 4, 4, 4, 5)
     with torch.no_grad():

@@ -19,7 +19,7 @@ from voxfuse.graph.channels_last import prefer_channels_last
 from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
 from voxfuse.graph.nodes import is_tensor, value
 from voxfuse.graph.rewrite import rewrite
-from voxfuse.graph.stores import THRESHOLDS, mark_stored_values
+from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
 from voxfuse.progress import reporting
 from voxfuse.runtime.nvrtc import cubin_of
 
@@ -45,6 +45,7 @@ class _FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         prefer_channels_last(graph)
         decisions = rewrite(graph, self._settings)
+        unroll_pools(graph)
         mark_stored_values(graph)
         on_gpu = next((node for node in graph.nodes if is_tensor(node) and value(node).is_cuda), None)
         for decision in decisions:

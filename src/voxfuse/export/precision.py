@@ -11,6 +11,7 @@ from voxfuse.bench.accuracy import tensors_in, without_dropout
 from voxfuse.bench.measure import moved_to
 from voxfuse.export.writer import TERMS, Export, export_text
 from voxfuse.model_file import ModelFile
+from voxfuse.planner.problems import RegionProblem
 
 _AGREEMENT = 1e-4
 _THIN = 8  # input channels of a group, up to which cuDNN tends to keep off the tensor cores
@@ -18,7 +19,7 @@ _THIN = 8  # input channels of a group, up to which cuDNN tends to keep off the 
 
 def guess_export(file: ModelFile) -> tuple[Export, str]:
     export = export_text(file, "tf32")
-    problems = [decision.problem for decision in export.decisions if decision.problem]
+    problems = [decision.problem for decision in export.decisions if isinstance(decision.problem, RegionProblem)]
     if all(problem.region.convolution.group_inputs > _THIN for problem in problems):
         return export, f"tf32, which cuDNN tends to use above {_THIN} input channels"
     return export_text(file, "fp32"), f"fp32, which cuDNN tends to use up to {_THIN} input channels"

@@ -4,14 +4,20 @@ Left to itself it counts a per-channel operand as a full read, and so writes who
 through a norm. With THRESHOLDS it writes only what is marked here and what an operator needs.
 """
 
+from collections.abc import Sequence
+from functools import partial, reduce
+from math import prod
+
+import torch
 from torch.fx import Graph, Node
 
 from voxfuse import ops
 from voxfuse.graph.channels_last import CONVOLUTIONS
-from voxfuse.graph.nodes import all_ones, aten, is_tensor, packet, padded_shape, prims, shape
-from voxfuse.graph.vocabulary import inductor_can_fuse, is_reshape, read_pointwise
+from voxfuse.graph.nodes import Builder, all_ones, aten, is_tensor, packet, padded_shape, prims, replace, shape, value
+from voxfuse.graph.vocabulary import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
 
 THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
+_LARGEST_UNROLLED_WINDOW = 8
 
 
 def _is_volume(node: Node) -> bool:
@@ -23,6 +29,27 @@ def _is_worked_out(node: Node) -> bool:
     if is_reshape(node) or packet(node) in (aten.expand, prims.convert_element_type):
         return _is_worked_out(node.all_input_nodes[0])
     return node.op == "call_function" and inductor_can_fuse(node)
+
+
+def _pool_of_slices(build: Builder, pool: Pool, size: Sequence[int], dtype: torch.dtype) -> Node:
+    slices = [build.cast(pool.source, torch.float32)]
+    for axis, (window, count) in enumerate(zip(pool.window, size, strict=True), 2):
+        slices = [build(aten.slice.Tensor, s, axis, i, count * window, window) for s in slices for i in range(window)]
+    total = reduce(partial(build, aten.add.Tensor if pool.kind == "Mean" else aten.maximum.default), slices)
+    return build.cast(build(aten.div.Tensor, total, len(slices)) if pool.kind == "Mean" else total, dtype)
+
+
+def unroll_pools(graph: Graph) -> None:
+    """Inductor writes out a pool's input. Small windows that do not overlap can work it out as they go."""
+    for node in list(graph.nodes):
+        pool = node.op == "call_function" and read_pool(node)
+        if (
+            pool
+            and prod(pool.window) <= _LARGEST_UNROLLED_WINDOW
+            and len(pool.source.users) == 1
+            and read_pointwise(pool.source)
+        ):
+            replace(node, _pool_of_slices(Builder(node), pool, shape(node)[2:], value(node).dtype))
 
 
 def mark_stored_values(graph: Graph) -> None:

@@ -124,7 +124,9 @@ class ConvolveKernel:
     @property
     def packs_own_weights(self) -> bool:
         elements = self.tile.slices * self.products * 2 * self.product.width * self.tile.cell_channels
-        return self.resident_weights and elements <= _MOST_WEIGHTS_PACKED_BY_A_BLOCK
+        # PyTorch needs no workspace for thin inputs, so there a few microseconds buy the same peak memory.
+        allowance = 4 if self.tile.channels <= 4 and self.tile.element == "float32" else 1
+        return self.resident_weights and elements <= allowance * _MOST_WEIGHTS_PACKED_BY_A_BLOCK
 
     @property
     def packed_bytes(self) -> int:
