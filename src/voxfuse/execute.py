@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from voxfuse.codegen.convolve import region_program
 from voxfuse.codegen.correlate import gradient_program
@@ -26,7 +27,8 @@ _compiled: defaultdict[tuple[Region | Convolution, torch.device], set[Any]] = de
 
 class LoadedProgram:
     def __init__(self, program: Program, device: torch.device) -> None:
-        self.program = program
+        self.program, self._device, self._index = program, device, device.index if device.type == "cuda" else None
+        self._workspace = (program.workspace_bytes,), (1,), torch.uint8
         if device.type == "cpu":
             self._launcher = emulator.load(program.source, program.launches)
         else:
@@ -36,14 +38,22 @@ class LoadedProgram:
             self._words.extend((0, *strides))
         addresses = range(len(program.sizes), len(self._words), TENSOR_WORDS)
         self._scratch = list(zip(addresses[FIRST_SCRATCH:], program.scratch_offsets, strict=False))
-        self._addresses = [*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]]
+        self._addresses = list(
+            enumerate([*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]])
+        )
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._index is not None and self._index == torch._C._cuda_getDevice():
+            # As Inductor's graphs do. The dispatcher would take longer than the allocator.
+            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
     def __call__(self, *tensors: torch.Tensor) -> None:
         words = self._words[:]
-        for word, tensor in zip(self._addresses, tensors, strict=True):
-            words[word] = tensor.data_ptr()
+        for index, word in self._addresses:
+            words[word] = tensors[index].data_ptr()
         if self.program.workspace_bytes:
-            workspace = tensors[0].new_empty(self.program.workspace_bytes, dtype=torch.uint8)
+            workspace = self.allocate(*self._workspace)
             tensors += (workspace,)
             for word, offset in self._scratch:
                 words[word] = workspace.data_ptr() + offset

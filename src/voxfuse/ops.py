@@ -95,7 +95,7 @@ def _run_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor]
         return _fake_region(text, input, weight, operands, size)
     tensors = (input, weight, *operands)
     program, blueprints = _prepared_region(text, tuple(size), current_settings(), *map(signature, tensors))
-    outputs = [input.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in blueprints]
+    outputs = [program.allocate(*blueprint) for blueprint in blueprints]
     program(*tensors, *outputs)
     return outputs
 
@@ -125,13 +125,12 @@ def _fake_convolve(
 @dataclass(frozen=True)
 class PreparedConvolution:
     program: LoadedProgram | None  # None if PyTorch should be faster
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    output: Blueprint
     output_padding: Sequence[int] | None
 
     def run(self, *tensors: Tensor) -> Tensor:
         assert self.program
-        output = tensors[0].new_empty_strided(self.shape, self.strides)
+        output = self.program.allocate(*self.output)
         self.program(*tensors, output)
         return output
 
@@ -147,7 +146,7 @@ def prepared_convolution(
     problem = RegionProblem(region, input, tuple(bias), triple(size), terms)
     output_padding = convolution.output_padding(input.size, size)
     program = load_region(problem, weight, device, forced or output_padding is None)
-    return PreparedConvolution(program, *_blueprints(problem)[0][:2], output_padding)
+    return PreparedConvolution(program, _blueprints(problem)[0], output_padding)
 
 
 def _convolve(
@@ -161,8 +160,9 @@ def _convolve(
     prepared = prepared_convolution(geometry, tuple(size), forced, current_settings(), *map(signature, tensors))
     if prepared.program:
         return prepared.run(*tensors)
-    theirs = aten.convolution(input, weight, bias, *geometry[:4], prepared.output_padding, groups)
-    return _with_strides(theirs, prepared.strides)
+    assert prepared.output_padding
+    theirs = torch.convolution(input, weight, bias, *geometry[:4], prepared.output_padding, groups)
+    return _with_strides(theirs, prepared.output[1])
 
 
 def _with_strides(result: Tensor, promised: tuple[int, ...]) -> Tensor:
@@ -181,35 +181,41 @@ convolve = _register(
 
 
 @lru_cache(CACHED_CALLS)
-def _loaded_gradient(
-    convolution: Convolution, forced: bool, settings: Settings, *tensors: Signature
-) -> LoadedProgram | None:
-    (input, weight, gradient), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
-    forced = forced or convolution.output_padding(input.size, gradient.size) is None
-    return load_gradient(GradientProblem.of(convolution, input, gradient, terms), weight, device, forced)
+def _prepared_gradient(
+    geometry: Geometry, forced: bool, settings: Settings, *tensors: Signature
+) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
+    """The program, the strides of its result, and the output padding that PyTorch would need in its place."""
+    (shape, strides, dtype, device, _), (terms, _) = tensors[1], _terms_and_device(settings, tensors[0])
+    strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    input, result, gradient = map(_layout, (tensors[0], (shape, strides, dtype, device, 0), tensors[2]))
+    convolution = Convolution.of_weight(shape, *geometry)
+    output_padding = convolution.output_padding(input.size, gradient.size)
+    problem = GradientProblem.of(convolution, input, gradient, terms)
+    return load_gradient(problem, result, device, forced or output_padding is None), strides, output_padding
 
 
 def _correlate(
-    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, convolution: Convolution, settings: Settings
+    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, settings: Settings, *geometry: Any
 ) -> Tensor:
     if not input.shape[0]:
         return torch.zeros_like(weight)
-    result = torch.empty_like(weight)
-    signatures = map(signature, (input, result, gradient))
-    if program := _loaded_gradient(convolution, forced, settings, *signatures):
-        program(*((gradient, result, input) if convolution.transposed else (input, result, gradient)))
-        return result
-    *axes, groups = convolution.arguments
-    output_padding = convolution.output_padding(input.shape[2:], gradient.shape[2:])
-    theirs = aten.convolution_backward(
-        gradient, input, weight, None, *axes, output_padding, groups, (False, True, False)
+    stride, padding, dilation, transposed, groups = geometry
+    geometry = tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+    program, strides, output_padding = _prepared_gradient(
+        geometry, forced, settings, *map(signature, (input, weight, gradient))
     )
-    return _with_strides(theirs[1], result.stride())
+    if program:
+        result = program.allocate(tuple(weight.shape), strides, weight.dtype)
+        program(*((gradient, result, input) if transposed else (input, result, gradient)))
+        return result
+    theirs = aten.convolution_backward.default(
+        gradient, input, weight, None, *geometry[:4], output_padding, groups, (False, True, False)
+    )
+    return _with_strides(theirs[1], strides)
 
 
 def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
-    convolution = Convolution.of_weight(weight.shape, *geometry)
-    return _correlate(input, gradient, weight, forced, convolution, current_settings())
+    return _correlate(input, gradient, weight, forced, current_settings(), *geometry)
 
 
 weight_gradient = _register(
@@ -223,8 +229,7 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
     """A bias is the weight of a pointwise convolution of ones. PyTorch never rounds this sum to TF32."""
     samples, channels, *size = gradient.shape
     ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
-    convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), transposed=False, groups=1)
-    return _correlate(ones, gradient, weight, True, convolution, (2, None)).view(channels)
+    return _correlate(ones, gradient, weight, True, (2, None), (1,), (0,), (1,), False, 1).view(channels)
 
 
 bias_gradient = _register(

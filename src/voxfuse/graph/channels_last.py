@@ -36,7 +36,7 @@ def _is_convolution(node: Node) -> bool:
 def _is_convolution_output(node: Node) -> bool:
     """Or an input gradient."""
     if node.target is operator.getitem:
-        return node.args[1] == 0 and _is_convolution(node.all_input_nodes[0])
+        return bool(node.args[1] == 0) and _is_convolution(node.all_input_nodes[0])
     return node.target is not ops.weight_gradient and is_tensor(node) and _is_convolution(node)
 
 
@@ -51,7 +51,7 @@ def _is_wide_volume(node: Node) -> bool:
 
 
 def _is_channels_last(node: Node) -> bool:
-    return bool(hint(value(node).stride(1)) == 1)
+    return hint(value(node).stride(1)) == 1
 
 
 def _can_refresh(node: Node) -> bool:
