@@ -1,5 +1,6 @@
 """The derivatives of the operators. Each is made of the same operators, so they differentiate to any order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +9,19 @@ from torch import Tensor
 from voxfuse import ops
 
 
-def _input_gradient(gradient: Tensor, weight: Tensor, size: torch.Size, forced: bool, *geometry: Any) -> Tensor:
+def _entry(name: str, tensors: list[Tensor]) -> Callable[..., Tensor]:
+    direct = not torch.compiler.is_compiling() and ops.is_unobserved(tensors) and tensors[0].device.type != "meta"
+    return ops.IMPLEMENTATIONS[name] if direct else getattr(ops, name)
+
+
+def weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
+    return _entry("weight_gradient", [gradient, input, weight])(input, gradient, weight, forced, *geometry)
+
+
+def input_gradient(gradient: Tensor, weight: Tensor, size: torch.Size, forced: bool, *geometry: Any) -> Tensor:
     stride, padding, dilation, transposed, groups = geometry
-    result: Tensor = ops.convolve(
-        gradient, weight, None, size, forced, stride, padding, dilation, not transposed, groups
-    )
-    return result
+    convolve = _entry("convolve", [gradient, weight])
+    return convolve(gradient, weight, None, size, forced, stride, padding, dilation, not transposed, groups)
 
 
 def _save_convolve(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -26,9 +34,9 @@ def _convolve_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (input, weight), forced = ctx.saved_tensors, ctx.settings[0]
     gradients: list[Tensor | None] = [None] * (4 + len(ctx.settings))
     if ctx.needs_input_grad[0]:
-        gradients[0] = _input_gradient(gradient, weight, ctx.size, *ctx.settings)
+        gradients[0] = input_gradient(gradient, weight, ctx.size, *ctx.settings)
     if ctx.needs_input_grad[1]:
-        gradients[1] = ops.weight_gradient(input, gradient, weight.detach(), *ctx.settings)
+        gradients[1] = weight_gradient(input, gradient, weight.detach(), *ctx.settings)
     if ctx.needs_input_grad[2]:
         gradients[2] = ops.bias_gradient(gradient) if forced else gradient.sum((0, 2, 3, 4))
     return tuple(gradients)
@@ -43,7 +51,7 @@ def _weight_gradient_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, 
     input, gradient = ctx.saved_tensors
     gradients: list[Tensor | None] = [None] * (3 + len(ctx.settings))
     if ctx.needs_input_grad[0]:
-        gradients[0] = _input_gradient(gradient, weight, input.shape[2:], *ctx.settings)
+        gradients[0] = input_gradient(gradient, weight, input.shape[2:], *ctx.settings)
     if ctx.needs_input_grad[1]:
         gradients[1] = ops.convolve(input, weight, None, gradient.shape[2:], *ctx.settings)
     return tuple(gradients)

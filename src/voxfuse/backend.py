@@ -12,7 +12,6 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
-from voxfuse.dropin import PLAIN_TYPES
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.channels_last import prefer_channels_last
 from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
@@ -20,6 +19,7 @@ from voxfuse.graph.nodes import hint, results_of, value
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.inductor import PARTITIONING, compile_with_inductor
+from voxfuse.ops import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
 

@@ -14,8 +14,6 @@ from voxfuse import ops
 from voxfuse.modes import obstacle, strict_error, switches
 from voxfuse.region import Convolution, Triple, triple
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 def _is_integer(value: Any) -> bool:
     return type(value) is int or isinstance(value, (Integral, torch.SymInt))
@@ -80,22 +78,6 @@ def _is_forced(device: torch.device) -> bool:
     return switches.strict or device.type == "cpu"
 
 
-def _is_unobserved(tensors: list[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
-    recording = torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or tensors[0].is_neg()
-    )
-
-
 @lru_cache(ops.CACHED_CALLS)
 def _prepared_call(
     arguments: tuple[Any, ...], strict: bool, emulate: bool, settings: ops.Settings, *tensors: ops.Signature
@@ -132,7 +114,7 @@ def run_convolution(
     """None where PyTorch must take the call: to run it, or to refuse it with its own error."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
     compiling = torch.compiler.is_compiling()
-    unobserved = not compiling and _is_unobserved(tensors)
+    unobserved = not compiling and ops.is_unobserved(tensors)
     if not (_is_integer(groups) and (unobserved or all(isinstance(tensor, Tensor) for tensor in tensors))):
         return None
     if compiling or torch._C._is_any_autocast_enabled():

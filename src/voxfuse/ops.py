@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
 
 from voxfuse.execute import LoadedProgram, load_gradient, load_region
 from voxfuse.layout import VECTOR_BYTES, Layout, dense_strides
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
 CACHED_CALLS = 4096
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
 
 # What a cached call depends on: each tensor's shape, strides, dtype, device and alignment,
@@ -34,6 +36,22 @@ Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
 
 def signature(tensor: Tensor) -> Signature:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def is_unobserved(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or tensors[0].is_neg()
+    )
 
 
 def current_settings() -> Settings:

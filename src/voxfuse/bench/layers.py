@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from voxfuse import functional, ops
+from voxfuse import autograd, functional
 from voxfuse.modes import switches
 from voxfuse.region import Convolution, Triple, triple
 
@@ -43,7 +43,7 @@ class Layer:
 
 
 class LayerPass(nn.Module):
-    """Calls the operator that autograd would, so that neither side's time holds autograd's."""
+    """Calls what autograd would, so that neither side's time holds autograd's."""
 
     def __init__(self, convolution: Convolution, which: str) -> None:
         super().__init__()
@@ -64,8 +64,8 @@ class LayerPass(nn.Module):
             return results[mask.index(True)]  # type: ignore[no-any-return]
         forced = switches.strict or switches.emulate
         if self.which == "input-gradient":
-            return ops.convolve(gradient, weight, None, input.shape[2:], forced, *c.adjoint().arguments)  # type: ignore[no-any-return]
-        return ops.weight_gradient(input, gradient, weight, forced, *c.arguments)  # type: ignore[no-any-return]
+            return autograd.input_gradient(gradient, weight, input.shape[2:], forced, *c.arguments)
+        return autograd.weight_gradient(input, gradient, weight, forced, *c.arguments)
 
 
 def on_voxfuse(layer_pass: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""The cost model's constants, as tools/calibrate.py fits them to an H100. Times are in cycles of a multiprocessor."""
+"""The cost model's constants, fitted to an H100: see tools/calibrate.py. Times are in cycles of a multiprocessor."""
 
 # Exponents of the norms that add up the units which work side by side.
 OVERLAP = 3.2

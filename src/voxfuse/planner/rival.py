@@ -21,8 +21,11 @@ _UPSAMPLING_SLOWDOWN = 1.5
 _FLOAT32_SLOWDOWN = 8  # without tensor cores, against TF32
 
 
-def _kernel_seconds(multiplying: float, moved_bytes: int, gpu: Gpu) -> float:
-    return _START_SECONDS + overlapped(3, multiplying, moved_bytes / gpu.bandwidth / _SHARE_OF_BANDWIDTH)
+def _kernel_seconds(convolution: Convolution, multiplying: float, moved_bytes: int, gpu: Gpu) -> float:
+    """cuDNN may run the groups one after another."""
+    return convolution.groups * _START_SECONDS + overlapped(
+        3, multiplying, moved_bytes / gpu.bandwidth / _SHARE_OF_BANDWIDTH
+    )
 
 
 def _multiplying_seconds(flops: float, sharing_channels: float, layout: Layout, terms: int, gpu: Gpu) -> float:
@@ -61,7 +64,9 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
     stored = problem.samples * convolution.out_channels * prod(problem.full_size) * layout.element_bytes
     weights = prod(convolution.weight_shape) * layout.element_bytes
     multiplying = _multiplying_seconds(_padded_flops(problem), convolution.group_outputs, layout, problem.terms, gpu)
-    seconds = _kernel_seconds(multiplying, _passes(convolution, layout) * (layout.bytes + weights + stored), gpu)
+    seconds = _kernel_seconds(
+        convolution, multiplying, _passes(convolution, layout) * (layout.bytes + weights + stored), gpu
+    )
     if convolution.transposed and max(convolution.stride) > 1:
         seconds *= _UPSAMPLING_SLOWDOWN
     if len(problem.region.steps) > 1 or not problem.region.outputs[0].is_store:
@@ -74,7 +79,7 @@ def _gradient_seconds(problem: GradientProblem, gpu: Gpu) -> float:
     flops = convolution.flops(problem.samples, layout.size, problem.gradient.size)
     sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
     multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.terms, gpu)
-    seconds = _kernel_seconds(multiplying, _passes(convolution, layout) * problem.bytes, gpu)
+    seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * problem.bytes, gpu)
     return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
