@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,11 @@ def _in_layout(model: nn.Module, inputs: list[Any], layout: torch.memory_format)
     return copy.deepcopy(model)._apply(convert), tree_map_only(Tensor, convert, inputs)
 
 
+def _cudnn(autotune: bool) -> AbstractContextManager[None]:
+    """A thread keeps cuDNN's first choice for each shape, autotuned or not."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=torch.backends.cudnn.allow_tf32)
+
+
 def _run(workload: Workload, model: nn.Module, inputs: list[Any], exact: bool = False) -> list[list[Tensor]]:
     """The outputs, and for training also the gradients."""
     with torch.set_grad_enabled(workload.trains):
@@ -114,11 +120,11 @@ def _time(
         report(name + layout)
         torch.compiler.reset()
         twin, twin_inputs = _in_layout(model, inputs, _LAYOUTS[layout])
-        with torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=torch.backends.cudnn.allow_tf32):
+        with _cudnn(autotune), torch.no_grad():
             costs[name + layout] = timing.cost_of(_step(workload, prepare(twin), twin_inputs))
 
-    # cuDNN's choices are cached by shape, so the run without autotuning comes first.
-    time(EAGER, "", lambda twin: twin, autotune=False)
+    with ThreadPoolExecutor(1) as untuned_thread:
+        untuned_thread.submit(time, EAGER, "", lambda twin: twin, autotune=False).result()
     for layout in _LAYOUTS:
         time("autotuned", layout, lambda twin: twin)
         if not workload.is_layer:
@@ -139,7 +145,7 @@ def measure(workload: Workload, device: torch.device, report: Callable[[str], No
     emulated = device.type == "cpu"
     model = randomise((workload.checked_model or workload.model)().to(device))
     inputs = varied(_inputs_on(device, workload))
-    with emulate() if emulated else nullcontext():
+    with emulate() if emulated else _cudnn(autotune=True):
         accuracy = _check(workload, model, inputs)
         with torch.no_grad(), workload.autocast(device):
             plan = "" if workload.is_layer else str(explain(model, *inputs))

@@ -71,6 +71,8 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
         seconds *= _UPSAMPLING_SLOWDOWN
     if len(problem.region.steps) > 1 or not problem.region.outputs[0].is_store:
         seconds += (stored + problem.bytes - layout.bytes - weights) / gpu.bandwidth + LAUNCH_SECONDS
+    if prod(convolution.kernel) == prod(convolution.stride) == 1:
+        return seconds  # a matrix product, in either layout
     return seconds + _transposing_bytes(layout) * (1 + stored / layout.bytes) / gpu.bandwidth
 
 
