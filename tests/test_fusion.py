@@ -49,6 +49,12 @@ def test_a_small_pool_after_the_kernel_ends(launches, full_float32, pool):
     assert launches
 
 
+def test_a_padded_max_pool_over_one_element(device, launches, full_float32):
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1)).to(device)
+    assert_matches_float64(model, [torch.randn(2, 2, 4, 5, 6, device=device)], compiler=through_inductor)
+    assert launches
+
+
 @pytest.mark.parametrize("names", [list(ACTIVATIONS)[start::3] for start in range(3)], ids=" ".join)
 def test_activations_run_inside_the_kernel(device, launches, full_float32, names):
     class Each(nn.Module):

@@ -20,6 +20,7 @@ from voxfuse.graph.decompositions import decompositions, instance_norms_as_group
 from voxfuse.graph.nodes import is_tensor, value
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
+from voxfuse.graph.workarounds import fix_pool_indices
 from voxfuse.progress import reporting
 from voxfuse.runtime.nvrtc import cubin_of
 
@@ -45,6 +46,7 @@ class _FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         prefer_channels_last(graph)
         decisions = rewrite(graph, self._settings)
+        fix_pool_indices(graph)
         unroll_pools(graph)
         mark_stored_values(graph)
         on_gpu = next((node for node in graph.nodes if is_tensor(node) and value(node).is_cuda), None)
