@@ -42,8 +42,9 @@ def test_commands(line, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
-        assert not heading or f"# {heading}\n" in (page.parent / target).read_text().lower().replace("-", " ")
+        assert (page.parent / target).exists(), target
+        if heading:
+            assert f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), heading
 
 
 def test_every_rule_is_listed():
