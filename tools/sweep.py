@@ -16,7 +16,6 @@ from rich.progress import track
 
 import voxfuse
 from voxfuse.bench import timing
-from voxfuse.bench.layers import LAYERS
 from voxfuse.bench.problems import PROBLEMS
 from voxfuse.execute import LoadedProgram, program_of
 from voxfuse.modes import gpu_of
@@ -26,7 +25,7 @@ from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.runtime.nvrtc import cubin_of
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from plans import layer_problem, problem_decisions
+from plans import LAYER_PASSES, layer_problem, problem_decisions
 
 BEST_PLANS, FURTHER_PLANS = 5, 7
 
@@ -34,8 +33,7 @@ BEST_PLANS, FURTHER_PLANS = 5, 7
 def problems(gpu):
     with voxfuse.strict():
         found = [decision.problem for name in PROBLEMS for decision in problem_decisions(name, gpu)]
-    passes = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
-    return found + [layer_problem(*each, order) for each in passes for order in (CHANNELS_LAST, DEFAULT_ORDER)]
+    return found + [layer_problem(*each, order) for each in LAYER_PASSES for order in (CHANNELS_LAST, DEFAULT_ORDER)]
 
 
 def plans(problem, gpu):

@@ -63,6 +63,12 @@ def _terms_and_device(settings: Settings, input: Signature) -> tuple[int, torch.
     return settings[0] if dtype == torch.float32 else 1, device
 
 
+def _hashable(
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], transposed: bool, groups: int
+) -> Geometry:
+    return tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+
+
 def _layout(signature: Signature) -> Layout:
     shape, strides, dtype, _, address = signature
     if len(shape) == 1:
@@ -172,14 +178,17 @@ def _convolve(
 ) -> Tensor:
     if not input.shape[0]:
         return _fake_convolve(input, weight, bias, size, forced, *geometry)
-    stride, padding, dilation, transposed, groups = geometry
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    geometry = tuple(stride), tuple(padding), tuple(dilation), transposed, groups
-    prepared = prepared_convolution(geometry, tuple(size), forced, current_settings(), *map(signature, tensors))
+    prepared = prepared_convolution(
+        _hashable(*geometry), tuple(size), forced, current_settings(), *map(signature, tensors)
+    )
     if prepared.program:
         return prepared.run(*tensors)
     assert prepared.output_padding
-    theirs = torch.convolution(input, weight, bias, *geometry[:4], prepared.output_padding, groups)
+    stride, padding, dilation, transposed, groups = geometry
+    theirs = torch.convolution(
+        input, weight, bias, stride, padding, dilation, transposed, prepared.output_padding, groups
+    )
     return _with_strides(theirs, prepared.output[1])
 
 
@@ -217,10 +226,9 @@ def _correlate(
 ) -> Tensor:
     if not input.shape[0]:
         return torch.zeros_like(weight)
-    stride, padding, dilation, transposed, groups = geometry
-    geometry = tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+    transposed, groups = geometry[3:]
     program, strides, output_padding = _prepared_gradient(
-        geometry, forced, settings, *map(signature, (input, weight, gradient))
+        _hashable(*geometry), forced, settings, *map(signature, (input, weight, gradient))
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)

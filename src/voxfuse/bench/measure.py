@@ -110,7 +110,6 @@ def _step(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[
     return train if workload.trains else lambda: model(*inputs)
 
 
-@torch.no_grad()
 def _time(
     workload: Workload, device: torch.device, report: Callable[[str], None]
 ) -> tuple[float, dict[str, timing.Cost]]:

@@ -33,13 +33,9 @@ def _fill_cycles(tile: Tile, teams: int) -> float:
 
 def _reading_cycles(tile: Tile, layout: Layout, gpu: Gpu, shared_bytes: int) -> float:
     """Each line in flight takes room in L1, which gets what shared memory leaves."""
-    cramped = _SMALL_L1_BYTES / (
-        _SMALL_L1_BYTES + (gpu.shared_bytes - shared_bytes) // _SMALL_L1_BYTES * _SMALL_L1_BYTES
-    )
-    lines = tile.requested_lines(layout)
-    return fit.READ_SECTOR * tile.requested_bytes(layout) / SECTOR_BYTES + lines * (
-        fit.READ_LINE + fit.CRAMPED_LINE * cramped
-    )
+    cramped = 1 / (1 + (gpu.shared_bytes - shared_bytes) // _SMALL_L1_BYTES)
+    per_line = fit.READ_LINE + fit.CRAMPED_LINE * cramped
+    return fit.READ_SECTOR * tile.requested_bytes(layout) / SECTOR_BYTES + tile.requested_lines(layout) * per_line
 
 
 def _memory_seconds(gpu: Gpu, least_bytes: float, inputs_bytes: float, requested_bytes: float) -> float:

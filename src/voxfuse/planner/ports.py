@@ -144,7 +144,7 @@ class Epilogue:
         for step, wide in zip(problem.region.steps, problem.wide_steps, strict=True):
             total += _INSTRUCTIONS.get(step.operation, 1) * fragment.values(wide or step.operation == "channels")
         for port in self.ports:
-            per_access = {"ChannelOperand": 0, "Pool": 1, "Summarise": 3, "StagedStore": 4}.get(port.kind, 4)
+            per_access = {"ChannelOperand": 0, "Pool": 1, "Summarise": 3}.get(port.kind, 4)
             total += per_access * fragment.values(port.wide) / (port.run_columns * port.run_channels)
         for output in problem.region.outputs:
             if output.window:
@@ -189,9 +189,8 @@ class Epilogue:
         """Of the lanes that lie together in one access: their bytes, their span, and how often it is misaligned."""
         element, fragment = layout.element_bytes, self.fragment
         if layout.strides[CHANNEL] == 1:
-            if (
-                0 < layout.strides[COLUMN] * element < SECTOR_BYTES
-            ):  # a few channels: neighbouring positions share sectors
+            # With a few channels, neighbouring positions share sectors.
+            if 0 < layout.strides[COLUMN] * element < SECTOR_BYTES:
                 span = 8 * fragment.columns * layout.strides[COLUMN] * element
                 return span / fragment.columns / min(fragment.channels, 2), span, misalignment(layout)
             span = min(4 * self._channel_run, layout.shape[CHANNEL]) * element
