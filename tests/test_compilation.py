@@ -44,7 +44,7 @@ def test_problems_on_hopper(name):
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
     plan = plan_of(problem, H100)
-    if reason_to_decline(problem, plan.schedule, H100):
+    if reason_to_decline(problem, plan.schedule.seconds, H100):
         pytest.skip("left to cuDNN")
     assert_compiles_cleanly(problem, plan, H100)
 

@@ -21,7 +21,7 @@ from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES, gpu_of
 from voxfuse.planner import gradient_search, search
 from voxfuse.planner.problems import GradientProblem, RegionProblem
-from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Output, Region, Step
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Convolution, Output, Piece, Prologue, Region, Step
 
 REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": torch.amin}
 
@@ -40,7 +40,7 @@ def with_random_index(random, problem):
     return problem
 
 
-def run_random_plan(random, problem, input, weight, operands):
+def run_random_plan(random, problem, input, weight, operands, further=()):
     gpu = random_gpu(random, input.device)
     plan = random.choice([*search.candidates(problem, gpu), search.plan_region(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
@@ -49,7 +49,7 @@ def run_random_plan(random, problem, input, weight, operands):
         for output, layout in zip(problem.region.outputs, problem.outputs, strict=True)
     ]
     program = LoadedProgram(region_program(problem, plan, layout_of(weight)), input.device)
-    program(input, weight, *operands, *(output.fill_(torch.nan) for output in outputs))
+    program(input, weight, *operands, *(output.fill_(torch.nan) for output in outputs), *further)
     return outputs
 
 
@@ -124,6 +124,13 @@ def test_epilogue_ports(device, seed):
         assert (result.cpu() - expected).norm() / (scale or expected.norm()) < 2 * TOLERANCES[precision]
 
 
+def random_gradient_program(random, problem, weight):
+    gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
+    plan = random.choice([*gradient_search.candidates(problem, gpu), gradient_search.plan_gradient(problem, gpu)])
+    print(problem, plan.kernel, plan.schedule, sep="\n")
+    return LoadedProgram(gradient_program(problem, plan, layout_of(weight)), weight.device)
+
+
 @seeds(on_emulator=20, on_gpu=200)
 def test_weight_gradient(device, seed):
     random = Random(2000 + seed)
@@ -131,18 +138,73 @@ def test_weight_gradient(device, seed):
     precision, convolution, input, weight, size = random_operands(random, device, largest)
     gradient = scattered(random, (input.shape[0], convolution.out_channels, *size), input.dtype, device)
     problem = GradientProblem.of(convolution, layout_of(input), layout_of(gradient), 1 + (precision == "ieee"))
-    gpu = gpu_of(device)
-    plan = random.choice(
-        [
-            *gradient_search.candidates(with_random_index(random, problem), gpu),
-            gradient_search.plan_gradient(problem, gpu),
-        ]
-    )
-    print(problem, plan.kernel, plan.schedule, sep="\n")
-    program = LoadedProgram(gradient_program(problem, plan, layout_of(weight)), device)
+    program = random_gradient_program(random, problem, weight)
 
     exact_weight = weight.cpu().double().requires_grad_()
     exact_convolution(convolution, input, exact_weight, size).backward(gradient.cpu().double())
     first, second = (gradient, input) if convolution.transposed else (input, gradient)
     program(first, weight.fill_(torch.nan), second)
+    assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
+
+
+def random_piece(random, start, shape, upsampling, dtype, device):
+    """A piece, its tensors and its value. Its steps do not keep zero, so padding that goes through them shows."""
+    tensors = [scattered(random, [n // f for n, f in zip(shape, (1, 1, *upsampling), strict=True)], dtype, device)]
+    exact, piece = tensors[0].cpu().double(), Piece(start, upsampling)
+    if random.random() < 0.7:
+        shapes = (shape[0], shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
+        tensors += [scattered(random, each, random.choice([dtype, torch.float32]), device) for each in shapes]
+        steps = Step("operand"), Step("Multiply", (0, 1)), Step("operand"), Step("Add", (2, 3)), Step("Sigmoid", (4,))
+        piece = Piece(start, upsampling, (Step("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
+        exact = torch.sigmoid(exact * tensors[1].cpu() + tensors[2].cpu())
+    for axis, factor in enumerate(upsampling, 2):
+        exact = exact.repeat_interleave(factor, axis)
+    return piece, tensors, exact
+
+
+def random_prologue(random, dtype, device):
+    """A prologue, its tensors and the input that they make before the padding."""
+    rows, columns = (24, 72) if device.type == "cuda" else (12, 18)
+    shape = [random.randint(1, 2), random.choice([8, 16, 24]), 0, random.choice([6, rows]), random.choice([6, columns])]
+    shape[2], axis, start, parts = random.choice([4, 6]), random.choice([1, 2]), 0, []
+    for _ in range(random.randint(1, 3)):
+        shape[axis] = random.choice([8, 16, 32] if axis == 1 else [2, 4])
+        upsampling = (random.choice([1, 1, 2]), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2, 3]))
+        parts.append(random_piece(random, start, shape, upsampling, dtype, device))
+        start += shape[axis]
+    pieces, tensors, values = zip(*parts, strict=True)
+    edges = tuple(random.choice(["Zeros", "Zeros", "Replicate", "Reflect"]) for _ in range(3))
+    return Prologue(pieces, axis, edges), [tensor for each in tensors for tensor in each], torch.cat(values, axis)
+
+
+@seeds(on_emulator=16, on_gpu=100)
+def test_prologues(device, seed):
+    """Forward, and in the weight gradient."""
+    random = Random(3000 + seed)
+    precision = random.choice(list(TOLERANCES))
+    dtype, terms = DTYPES[precision], 1 + (precision == "ieee")
+    prologue, tensors, exact = random_prologue(random, dtype, device)
+    channels, befores = exact.shape[1], [random.randint(0, min(2, n - 1)) for n in exact.shape[2:]]
+    for axis, (edge, before) in enumerate(zip(prologue.edges, befores, strict=True)):
+        amounts = [0, 0] * (2 - axis) + [before, random.randint(0, 1)] + [0, 0] * axis
+        exact = torch.nn.functional.pad(exact, amounts, edge.lower().replace("zeros", "constant"))
+
+    groups = random.choice([1, 1, 1, channels])
+    kernel, stride = [random.randint(1, min(3, n)) for n in exact.shape[2:]], [random.choice([1, 1, 2]) for _ in "dhw"]
+    outputs = channels if groups > 1 else random.choice([3, 16])
+    weight = scattered(random, (outputs, channels // groups, *kernel), dtype, device)
+    convolution = Convolution.of_weight(weight.shape, stride, befores, (1,), False, groups)
+    exact_weight = weight.cpu().double().requires_grad_()
+    expected = torch.conv3d(exact, exact_weight, stride=stride, groups=groups)
+    input = Layout.joined(prologue, list(map(layout_of, tensors)))
+
+    region = replace(Region.plain(convolution, input.dtype, CHANNELS_LAST), prologue=prologue)
+    problem = with_random_index(random, RegionProblem(region, input, (), tuple(expected.shape[2:]), terms))
+    (output,) = run_random_plan(random, problem, tensors[0], weight, [], tensors[1:])
+    assert relative_error(output, expected.detach()) < TOLERANCES[precision]
+
+    gradient = scattered(random, expected.shape, dtype, device)
+    expected.backward(gradient.cpu().double())
+    program = random_gradient_program(random, GradientProblem(convolution, input, layout_of(gradient), terms), weight)
+    program(tensors[0], weight.fill_(torch.nan), gradient, *tensors[1:])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]

@@ -53,8 +53,8 @@ def random_tensors(problem, device):
         convolution, rest = problem.convolution, [problem.gradient]
     else:
         convolution, rest = problem.region.convolution, problem.operands + problem.outputs
-    input = random(problem.input)
-    return [input, input.new_empty(convolution.weight_shape).normal_(), *map(random, rest)]
+    input, *further = map(random, problem.input.tensors)
+    return [input, input.new_empty(convolution.weight_shape).normal_(), *map(random, rest), *further]
 
 
 def main(path):

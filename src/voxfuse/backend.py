@@ -14,11 +14,12 @@ from torch.fx import Graph, GraphModule
 
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.channels_last import prefer_channels_last
-from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
+from voxfuse.graph.decompositions import decompositions, replace_early
 from voxfuse.graph.nodes import hint, results_of, value
+from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
-from voxfuse.inductor import PARTITIONING, compile_with_inductor
+from voxfuse.inductor import compile_with_inductor
 from voxfuse.ops import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
@@ -58,10 +59,12 @@ def compile_without_inductor(
         aten_module.recompile()
         return make_boxed_func(aten_module.forward)
 
-    compiler = aot_autograd(
-        fw_compiler=compile_one, decompositions=decompositions(), partition_fn=min_cut_rematerialization_partition
-    )
-    instance_norms_as_group_norms(module)
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        save_pieces_of_inputs(joint.graph)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    compiler = aot_autograd(fw_compiler=compile_one, decompositions=decompositions(), partition_fn=partition)
+    replace_early(module)
     with torch._functorch.config.patch(PARTITIONING):
         return compiler(module, inputs)
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,12 @@ from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.rival import reason_to_decline
 from voxfuse.planner.search import plan_region
-from voxfuse.region import DEFAULT_ORDER, Convolution, Region
+from voxfuse.region import DEFAULT_ORDER
 from voxfuse.runtime import emulator, gpu
 
 # Each new size of a layer gets its own best kernel up to this many. Then sizes share the ones that are compiled.
 _KERNELS_BEFORE_REUSE = 3
-_compiled: defaultdict[tuple[Region | Convolution, torch.device], set[Any]] = defaultdict(set)
+_compiled: defaultdict[tuple[Hashable, torch.device], set[Any]] = defaultdict(set)
 
 
 class LoadedProgram:
@@ -75,20 +76,20 @@ def _reusable(kernels: set[Any]) -> frozenset[Any]:
 
 
 def load_region(problem: RegionProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
-    """None if PyTorch should be faster. Call the result with the input, the weight, the operands and the outputs."""
+    """None if PyTorch should be faster. Call the result with the tensors of `region_program`."""
     kernels, target = _compiled[problem.region, device], gpu_of(device)
     plan = plan_region(problem, target, _reusable(kernels))
-    if not forced and reason_to_decline(problem, plan.schedule, target):
+    if not forced and reason_to_decline(problem, plan.schedule.seconds, target):
         return None
     kernels.add(plan.kernel)
     return LoadedProgram(region_program(problem, plan, weight), device)
 
 
 def load_gradient(problem: GradientProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
-    """None if PyTorch should be faster. Call the result with the input, the weight's gradient and the output's."""
-    kernels, target = _compiled[problem.convolution, device], gpu_of(device)
+    """None if PyTorch should be faster. Call the result with the tensors of `gradient_program`."""
+    kernels, target = _compiled[(problem.convolution, problem.input.prologue), device], gpu_of(device)
     plan = plan_gradient(problem, target, _reusable(kernels))
-    if not forced and reason_to_decline(problem, plan.schedule, target):
+    if not forced and reason_to_decline(problem, plan.schedule.seconds, target):
         return None
     kernels.add(plan.kernel)
     return LoadedProgram(gradient_program(problem, plan, weight), device)

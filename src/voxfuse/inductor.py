@@ -16,16 +16,14 @@ from voxfuse import ops
 from voxfuse.execute import program_of
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.channels_last import prefer_channels_last
-from voxfuse.graph.decompositions import decompositions, instance_norms_as_group_norms
+from voxfuse.graph.decompositions import decompositions, replace_early
 from voxfuse.graph.nodes import is_tensor, value
+from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
 from voxfuse.graph.workarounds import fix_pool_indices
 from voxfuse.progress import reporting
 from voxfuse.runtime.nvrtc import cubin_of
-
-# A convolution's input is recomputed for the backward pass, where that is cheap and saves memory.
-PARTITIONING = {"ban_recompute_materialized_backward": False}
 
 
 def _write_direct_call(call: Any, write_line: Callable[[str], None]) -> None:
@@ -37,6 +35,18 @@ def _write_direct_call(call: Any, write_line: Callable[[str], None]) -> None:
 
 for _name in ops.IMPLEMENTATIONS:
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.voxfuse.{_name}.default"] = CustomCodegen(_write_direct_call)
+
+
+def _hash_of_sources(extra: str = "") -> bytes:
+    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.rglob("*.py")))), extra=extra)
+
+
+class _PartitionPass(CustomGraphPass):
+    def __call__(self, graph: Graph) -> None:
+        save_pieces_of_inputs(graph)
+
+    def uuid(self) -> bytes:
+        return _hash_of_sources()
 
 
 class _FusionPass(CustomGraphPass):
@@ -56,8 +66,7 @@ class _FusionPass(CustomGraphPass):
                 _kernels.start(source, self._settings.gpu(on_gpu).architecture)
 
     def uuid(self) -> bytes:
-        sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
-        return get_hash_for_files(sources, extra=repr(self._settings))
+        return _hash_of_sources(repr(self._settings))
 
 
 class _Kernels:
@@ -86,7 +95,11 @@ _kernels = _Kernels()
 
 
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
-    instance_norms_as_group_norms(module)
-    patches = {"post_grad_custom_pre_pass": _FusionPass(settings), **THRESHOLDS}
+    replace_early(module)
+    patches = {
+        "joint_custom_pre_pass": _PartitionPass(),
+        "post_grad_custom_pre_pass": _FusionPass(settings),
+        **THRESHOLDS,
+    }
     with torch._functorch.config.patch(PARTITIONING):
         return compile_fx(module, inputs, _kernels.beside_inductor, patches, decompositions())  # type: ignore[return-value]

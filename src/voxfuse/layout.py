@@ -1,11 +1,11 @@
 """Where the elements of a five-dimensional tensor lie, without the tensor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd, prod
 
-from voxfuse.region import ELEMENT_BYTES, Order, Triple, triple
+from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, ELEMENT_BYTES, NO_PROLOGUE, Order, Prologue, Triple, triple
 
 CHANNEL, ROW, COLUMN = 1, 3, 4
 VECTOR_BYTES = 16
@@ -22,6 +22,9 @@ class Layout:
     strides: tuple[int, ...]
     dtype: str
     alignment: int = VECTOR_BYTES
+    # Of an input that is never written out. Its strides then only say how the loads of its pieces behave.
+    prologue: Prologue = NO_PROLOGUE
+    sources: tuple["Layout", ...] = ()
 
     @staticmethod
     def strided(shape: Sequence[int], strides: Sequence[int], dtype: str, address: int = 0) -> "Layout":
@@ -34,6 +37,27 @@ class Layout:
     @staticmethod
     def dense(shape: Sequence[int], order: Order, dtype: str) -> "Layout":
         return Layout.strided(shape, dense_strides(shape, order), dtype)
+
+    @staticmethod
+    def joined(prologue: Prologue, sources: Sequence["Layout"]) -> "Layout":
+        """What a prologue makes of its tensors, before the padding."""
+        if prologue == NO_PROLOGUE:
+            return sources[0]
+        pieces, last = [sources[slot] for slot in prologue.slots], prologue.pieces[-1]
+        shape = [n * factor for n, factor in zip(pieces[-1].shape, (1, 1, *last.upsampling), strict=True)]
+        shape[prologue.axis] += last.start
+        order = CHANNELS_LAST if all(piece.strides[CHANNEL] == 1 for piece in pieces) else DEFAULT_ORDER
+        alignment = gcd(*(piece.vector_length(CHANNEL) * piece.element_bytes for piece in pieces))
+        dense = Layout.dense(shape, order, pieces[0].dtype)
+        return replace(dense, alignment=alignment, prologue=prologue, sources=tuple(sources))
+
+    @property
+    def tensors(self) -> tuple["Layout", ...]:
+        return self.sources or (self,)
+
+    @property
+    def is_dense(self) -> bool:
+        return all(layout.span == prod(layout.shape) for layout in self.tensors)
 
     @property
     def size(self) -> Triple:
@@ -50,7 +74,7 @@ class Layout:
     @cached_property
     def bytes(self) -> int:
         """What reading every element once moves."""
-        return min(self.span, prod(self.shape)) * self.element_bytes
+        return sum(min(layout.span, prod(layout.shape)) * layout.element_bytes for layout in self.tensors)
 
     @property
     def varies_in_space(self) -> bool:

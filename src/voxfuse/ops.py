@@ -17,12 +17,24 @@ from voxfuse.execute import LoadedProgram, load_gradient, load_region
 from voxfuse.layout import VECTOR_BYTES, Layout, dense_strides
 from voxfuse.modes import DTYPE_NAMES, float32_terms, main_loop_override
 from voxfuse.planner.problems import GradientProblem, RegionProblem
-from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, Convolution, Order, Region, read_region, triple
+from voxfuse.region import (
+    CHANNELS_LAST,
+    DEFAULT_ORDER,
+    NO_PROLOGUE,
+    Convolution,
+    Order,
+    Region,
+    as_text,
+    read_prologue,
+    read_region,
+    triple,
+)
 
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
 CACHED_CALLS = 4096
+_AS_IT_IS = as_text(NO_PROLOGUE)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
 
@@ -93,39 +105,53 @@ def _blueprints(problem: RegionProblem) -> list[Blueprint]:
     ]
 
 
-# ---- A region: a convolution and its epilogue. Graphs call it after autograd, so it has no gradient. ----
+# ---- A region. Graphs call it after autograd, so it has no gradient. `inputs` are its prologue's tensors. ----
 
 
 @lru_cache(CACHED_CALLS)
 def _prepared_region(
-    text: str, size: tuple[int, ...], settings: Settings, *tensors: Signature
+    text: str, size: tuple[int, ...], settings: Settings, inputs: int, *tensors: Signature
 ) -> tuple[LoadedProgram, list[Blueprint]]:
-    (input, weight, *operands), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
-    problem = RegionProblem(read_region(text), input, tuple(operands), triple(size), terms)
+    region, layouts, (terms, device) = (
+        read_region(text),
+        list(map(_layout, tensors)),
+        _terms_and_device(settings, tensors[0]),
+    )
+    weight, *operands = layouts[inputs:]
+    problem = RegionProblem(
+        region, Layout.joined(region.prologue, layouts[:inputs]), tuple(operands), triple(size), terms
+    )
     program = load_region(problem, weight, device, forced=True)
     assert program
     return program, _blueprints(problem)
 
 
-def _fake_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
+def _fake_region(
+    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int]
+) -> list[Tensor]:
+    samples, device = inputs[0].shape[0], weight.device
     return [
-        torch.empty_permuted(o.shape(input.shape[0], size), o.order, dtype=getattr(torch, o.dtype), device=input.device)
-        for o in read_region(text).outputs
+        torch.empty_permuted(
+            output.shape(samples, size), output.order, dtype=getattr(torch, output.dtype), device=device
+        )
+        for output in read_region(text).outputs
     ]
 
 
-def _run_region(text: str, input: Tensor, weight: Tensor, operands: list[Tensor], size: list[int]) -> list[Tensor]:
-    if not input.shape[0]:
-        return _fake_region(text, input, weight, operands, size)
-    tensors = (input, weight, *operands)
-    program, blueprints = _prepared_region(text, tuple(size), current_settings(), *map(signature, tensors))
+def _run_region(
+    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int]
+) -> list[Tensor]:
+    if not inputs[0].shape[0]:
+        return _fake_region(text, inputs, weight, operands, size)
+    signatures = map(signature, (*inputs, weight, *operands))
+    program, blueprints = _prepared_region(text, tuple(size), current_settings(), len(inputs), *signatures)
     outputs = [program.allocate(*blueprint) for blueprint in blueprints]
-    program(*tensors, *outputs)
+    program(inputs[0], weight, *operands, *outputs, *inputs[1:])
     return outputs
 
 
 run_region = _register(
-    "run_region(str region, Tensor input, Tensor weight, Tensor[] operands, SymInt[] size) -> Tensor[]",
+    "run_region(str region, Tensor[] inputs, Tensor weight, Tensor[] operands, SymInt[] size) -> Tensor[]",
     _run_region,
     _fake_region,
 )
@@ -209,30 +235,36 @@ convolve = _register(
 
 @lru_cache(CACHED_CALLS)
 def _prepared_gradient(
-    geometry: Geometry, forced: bool, settings: Settings, *tensors: Signature
+    prologue: str, geometry: Geometry, forced: bool, settings: Settings, weight: Signature, *tensors: Signature
 ) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
     """The program, the strides of its result, and the output padding that PyTorch would need in its place."""
-    (shape, strides, dtype, device, _), (terms, _) = tensors[1], _terms_and_device(settings, tensors[0])
+    (shape, strides, dtype, device, _), (terms, _) = weight, _terms_and_device(settings, weight)
     strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
-    input, result, gradient = map(_layout, (tensors[0], (shape, strides, dtype, device, 0), tensors[2]))
-    convolution = Convolution.of_weight(shape, *geometry)
+    result, gradient, *inputs = map(_layout, ((shape, strides, dtype, device, 0), *tensors))
+    convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
     output_padding = convolution.output_padding(input.size, gradient.size)
     problem = GradientProblem.of(convolution, input, gradient, terms)
     return load_gradient(problem, result, device, forced or output_padding is None), strides, output_padding
 
 
 def _correlate(
-    input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, settings: Settings, *geometry: Any
+    prologue: str,
+    inputs: list[Tensor],
+    gradient: Tensor,
+    weight: Tensor,
+    forced: bool,
+    settings: Settings,
+    *geometry: Any,
 ) -> Tensor:
-    if not input.shape[0]:
+    if not gradient.shape[0]:
         return torch.zeros_like(weight)
-    transposed, groups = geometry[3:]
+    (input, *further), (transposed, groups) = inputs, geometry[3:]
     program, strides, output_padding = _prepared_gradient(
-        _hashable(*geometry), forced, settings, *map(signature, (input, weight, gradient))
+        prologue, _hashable(*geometry), forced, settings, *map(signature, (weight, gradient, *inputs))
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)
-        program(*((gradient, result, input) if transposed else (input, result, gradient)))
+        program(*((gradient, result, input) if transposed else (input, result, gradient)), *further)
         return result
     theirs = aten.convolution_backward.default(
         gradient, input, weight, None, *geometry[:4], output_padding, groups, (False, True, False)
@@ -241,9 +273,21 @@ def _correlate(
 
 
 def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
-    return _correlate(input, gradient, weight, forced, current_settings(), *geometry)
+    return _correlate(_AS_IT_IS, [input], gradient, weight, forced, current_settings(), *geometry)
 
 
+def _fused_weight_gradient(
+    prologue: str, inputs: list[Tensor], gradient: Tensor, weight: Tensor, *geometry: Any
+) -> Tensor:
+    return _correlate(prologue, inputs, gradient, weight, True, current_settings(), *geometry)
+
+
+# For graphs, as a region is.
+fused_weight_gradient = _register(
+    f"fused_weight_gradient(str prologue, Tensor[] inputs, Tensor gradient, Tensor weight, {_CONVOLUTION}) -> Tensor",
+    _fused_weight_gradient,
+    lambda prologue, inputs, gradient, weight, *_: torch.empty_like(weight),
+)
 weight_gradient = _register(
     f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, bool forced, {_CONVOLUTION}) -> Tensor",
     _weight_gradient,
@@ -255,7 +299,7 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
     """A bias is the weight of a pointwise convolution of ones. PyTorch never rounds this sum to TF32."""
     samples, channels, *size = gradient.shape
     ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
-    return _correlate(ones, gradient, weight, True, (2, None), (1,), (0,), (1,), False, 1).view(channels)
+    return _correlate(_AS_IT_IS, [ones], gradient, weight, True, (2, None), (1,), (0,), (1,), False, 1).view(channels)
 
 
 bias_gradient = _register(

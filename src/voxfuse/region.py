@@ -1,9 +1,10 @@
-"""What one kernel computes, as plain frozen data: a convolution and the epilogue that follows it."""
+"""What one kernel computes, as plain frozen data: a prologue, a convolution and an epilogue."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -103,10 +104,10 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Step:
-    """One value of the epilogue, at every output position. `inputs` are earlier steps.
+    """One value of a prologue or an epilogue, at every position. `inputs` are earlier steps.
 
     The operation is a row of operations.cuh, or one of:
-    - "convolution", which is step 0;
+    - "input" in a prologue and "convolution" in an epilogue, which is step 0;
     - "operand", the next tensor that the caller passes;
     - "constant";
     - "channels", a `reduction` over the channels.
@@ -116,6 +117,44 @@ class Step:
     inputs: tuple[int, ...] = ()
     constant: float = 0.0
     reduction: str = ""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor, upsampled by repetition. Its last step is what is read, and its operands are constant over a volume."""
+
+    start: int = 0  # along the joined axis
+    upsampling: Triple = (1, 1, 1)
+    steps: tuple[Step, ...] = (Step("input"),)
+    operands: tuple[str, ...] = ()  # their dtypes
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self.steps) > 1
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Pieces joined along the channels or the depth. Its tensors are each piece's own, then that piece's operands.
+
+    Each edge says what the convolution's padding holds along an axis: "Zeros", "Replicate" or "Reflect".
+    """
+
+    pieces: tuple[Piece, ...] = (Piece(),)
+    axis: int = 1
+    edges: tuple[str, ...] = ("Zeros",) * 3
+
+    @property
+    def slots(self) -> list[int]:
+        """Of the pieces among the tensors."""
+        return [0, *accumulate(1 + len(piece.operands) for piece in self.pieces[:-1])]
+
+    @property
+    def has_steps(self) -> bool:
+        return any(piece.has_steps for piece in self.pieces)
+
+
+NO_PROLOGUE = Prologue()
 
 
 @dataclass(frozen=True)
@@ -154,6 +193,7 @@ class Region:
     convolution: Convolution
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
+    prologue: Prologue = NO_PROLOGUE
 
     @staticmethod
     def plain(convolution: Convolution, dtype: str, order: Order, has_bias: bool = False) -> "Region":
@@ -174,16 +214,29 @@ class Region:
         return triple([max(n - n % (window[axis] or 1) for window in windows) for axis, n in enumerate(size)])
 
 
-def write_region(region: Region) -> str:
-    """Graphs hold a region as text, so that a cached one needs nothing from the process that compiled it."""
-    return json.dumps(astuple(region), separators=(",", ":"))
+def as_text(data: Region | Prologue) -> str:
+    """Graphs hold these as text, so that a cached one needs nothing from the process that compiled it."""
+    return json.dumps(astuple(data), separators=(",", ":"))
 
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
+def _steps(steps: Any) -> tuple[Step, ...]:
+    return tuple(Step(*step) for step in steps)
+
+
+def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
+    return Prologue(tuple(Piece(*place, _steps(steps), dtypes) for *place, steps, dtypes in pieces), axis, edges)
+
+
+@cache
+def read_prologue(text: str) -> Prologue:
+    return _prologue(*_tuples(json.loads(text)))
+
+
 @cache
 def read_region(text: str) -> Region:
-    convolution, steps, outputs = _tuples(json.loads(text))
-    return Region(Convolution(*convolution), tuple(Step(*s) for s in steps), tuple(Output(*o) for o in outputs))
+    convolution, steps, outputs, prologue = _tuples(json.loads(text))
+    return Region(Convolution(*convolution), _steps(steps), tuple(Output(*o) for o in outputs), _prologue(*prologue))

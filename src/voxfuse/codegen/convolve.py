@@ -3,18 +3,8 @@
 import math
 from dataclasses import asdict
 
-from voxfuse.codegen.program import (
-    CPP_TYPES,
-    FIRST_SCRATCH,
-    Program,
-    block,
-    entry_point,
-    float_literal,
-    ring_members,
-    sizes_of,
-    struct,
-    translation_unit,
-)
+from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point, ring_members, sizes_of, struct
+from voxfuse.codegen.syntax import CPP_TYPES, block, float_literal, translation_unit
 from voxfuse.layout import Layout
 from voxfuse.planner.convolve import ConvolveKernel
 from voxfuse.planner.gpu import WARPGROUP
@@ -106,9 +96,10 @@ def _config(kernel: ConvolveKernel) -> str:
 
 
 def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, name: str = "region") -> Program:
-    """The caller's tensors are the input, the weight, the operands and the outputs."""
+    """The caller's tensors are the input, the weight, the operands, the outputs and the rest of the prologue's."""
     kernel, schedule = plan.kernel, plan.schedule
     consumers, outputs = kernel.arrangement.consumers, kernel.region.outputs
+    input, *further = problem.input.tensors
     statistics = [index for index, output in enumerate(outputs) if output.is_statistic]
     first_operand = FIRST_SCRATCH + 1 + len(statistics)
     slots = list(range(first_operand, first_operand + len(kernel.ports)))
@@ -136,7 +127,7 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
     headers = {"operations", *(_PORT_HEADERS.get(port.kind, "access") for port in kernel.ports)}
     definitions = [
         _config(kernel),
-        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{first_operand + len(kernel.ports)}>;",
+        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{first_operand + len(kernel.ports) + len(further)}>;",
         _epilogue(kernel, slots),
         "\n".join(entry_point(launch, call) for launch, call in calls.items()),
     ]
@@ -145,6 +136,6 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
     )
     sizes = sizes_of(problem.samples, problem.input.size, problem.size, schedule)
     offsets, scratch_strides = zip(*scratch, strict=True)
-    strides = (problem.input.strides, weight.strides, *scratch_strides)
-    strides += tuple(layout.strides for layout in problem.operands + problem.outputs)
+    strides = (input.strides, weight.strides, *scratch_strides)
+    strides += tuple(layout.strides for layout in (*problem.operands, *problem.outputs, *further))
     return Program(source, tuple(calls), sizes, strides, offsets, workspace_bytes)

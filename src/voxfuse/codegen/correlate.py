@@ -2,7 +2,8 @@
 
 from math import prod
 
-from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of, struct, translation_unit
+from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of, struct
+from voxfuse.codegen.syntax import translation_unit
 from voxfuse.layout import Layout
 from voxfuse.planner.gpu import WARPGROUP
 from voxfuse.planner.gradient_search import CorrelatePlan
@@ -12,9 +13,10 @@ from voxfuse.runtime.launch import Launch
 
 
 def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layout) -> Program:
-    """The caller's tensors are the input, the weight's gradient and the output's."""
+    """The caller's tensors are the input, the weight's gradient, the output's and the rest of the prologue's."""
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
     sharing, weights = kernel.sharing, prod(convolution.weight_shape)
+    input, *further = (layout.strides for layout in problem.input.tensors)
     members = {
         "input": kernel.input,
         "gradient": kernel.gradient,
@@ -34,14 +36,14 @@ def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layo
     add = Launch("gradient_add_shares", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
     definitions = [
         struct("Config", members),
-        "using G = GradientGeometry<Config>;\nusing Tensors = Arguments<4>;",
+        f"using G = GradientGeometry<Config>;\nusing Tensors = Arguments<{4 + len(further)}>;",
         entry_point(correlate, "correlate<G>(arguments)") + "\n" + entry_point(add, "add_shares<G>(arguments)"),
     ]
     return Program(
-        translation_unit("gradient", ["weight_gradient"], definitions),
+        translation_unit("gradient", ["weight_gradient", "operations"], definitions),
         (correlate, add),
         sizes_of(problem.samples, problem.input.size, problem.gradient.size, schedule),
-        (problem.input.strides, weight.strides, (weights, 0, 0, 0, 0), problem.gradient.strides),
+        (input, weight.strides, (weights, 0, 0, 0, 0), problem.gradient.strides, *further),
         (0,),
         schedule.workers * kernel.worker_bytes,
     )

@@ -1,22 +1,20 @@
 """What code generation returns, and the pieces of C++ that every kernel's source shares."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
-from textwrap import indent
 
+from voxfuse.codegen.prologue import prologue_members
+from voxfuse.codegen.syntax import CPP_TYPES, block
 from voxfuse.planner.gpu import Registers
 from voxfuse.planner.problems import Schedule
 from voxfuse.planner.tile import Axis, Tile
-from voxfuse.region import Triple
+from voxfuse.region import Prologue, Triple
 from voxfuse.runtime.launch import Launch
-
-CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int32": "int", "int64": "long long"}
 
 FIRST_SCRATCH = 2
 TENSOR_WORDS = 6  # an address and five strides
 
-Member = int | str | Axis | Tile
+Member = int | str | Axis | Tile | Prologue
 
 
 @dataclass(frozen=True)
@@ -46,17 +44,6 @@ def ring_members(stages: int, load_teams: int, registers: Registers, shared_byte
     }
 
 
-def float_literal(value: float) -> str:
-    if math.isnan(value):
-        return "infinity() * 0"
-    # As a double, so that C++ rounds it to float as PyTorch does.
-    return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
-
-
-def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:
-    return "\n".join([f"{opening} {{", *(indent(line, "  ") for line in lines), closing])
-
-
 def struct(name: str, members: Mapping[str, Member]) -> str:
     lines = []
     for key, value in members.items():
@@ -65,6 +52,8 @@ def struct(name: str, members: Mapping[str, Member]) -> str:
             lines.append(f"using {title} = {CPP_TYPES[value]};")
         elif isinstance(value, int):
             lines.append(f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};")
+        elif isinstance(value, Prologue):
+            lines += prologue_members(value)
         elif isinstance(value, Axis):
             lines.append(f"using {title}Spec = AxisSpec<{', '.join(map(str, astuple(value))).lower()}>;")
         else:
@@ -74,9 +63,3 @@ def struct(name: str, members: Mapping[str, Member]) -> str:
 
 def entry_point(launch: Launch, call: str) -> str:
     return f"VF_KERNEL({launch.kernel}, {launch.threads}, Tensors) {{ {call}; }}"
-
-
-def translation_unit(name: str, headers: Iterable[str], definitions: Iterable[str]) -> str:
-    includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
-    body = "\n\n".join(definitions)
-    return f"{includes}\nnamespace voxfuse::{name} {{\n\n{body}\n\n}}  // namespace voxfuse::{name}\n"

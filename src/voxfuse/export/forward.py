@@ -19,7 +19,7 @@ from voxfuse.export import steps
 from voxfuse.export.loops import Loop, can_compute
 from voxfuse.export.sizes import scalar_text, shape_text, size_at, size_text
 from voxfuse.export.tracing import Trace, is_literal
-from voxfuse.graph.nodes import hint, is_tensor, packet, prims, product, results_of, shape, value
+from voxfuse.graph.nodes import hint, is_tensor, named_arguments, packet, prims, product, results_of, shape, value
 from voxfuse.graph.vocabulary import is_float, is_random, is_reshape, unreshaped
 from voxfuse.layout import Layout
 from voxfuse.model_file import UsageError
@@ -168,24 +168,24 @@ class Forward:
         return self._checked(node, f"the result of {node.name}", expression)
 
     def _region(self, node: Node) -> None:
-        text, input, weight, operands, size = node.args
-        tensors: list[Node] = [input, weight, *operands]  # type: ignore[list-item, misc]
+        text, inputs, weight, operands, size = named_arguments(node).values()
+        tensors = [*inputs, weight, *operands]
         if any(size_text(n) != str(hint(n)) for tensor in tensors for n in shape(tensor)[1:]):
             raise UsageError("export takes no convolution whose channels or volume depend on the batch size")
-        region = read_region(text)  # type: ignore[arg-type]
+        region = read_region(text)
         region = replace(region, outputs=tuple(replace(output, order=DEFAULT_ORDER) for output in region.outputs))
-        input_layout, weight_layout, *layouts = map(_dense_layout, tensors)
-        terms = self._settings.terms(tensors[0])
-        problem = RegionProblem(region, input_layout, tuple(layouts), triple(size), terms)  # type: ignore[arg-type]
+        input, terms = Layout.joined(region.prologue, list(map(_dense_layout, inputs))), self._settings.terms(weight)
+        problem = RegionProblem(region, input, tuple(map(_dense_layout, operands)), triple(size), terms)
         samples = size_text(shape(tensors[0])[0])
-        step = steps.region_step(_PLACEHOLDER, problem, weight_layout, samples)
+        step = steps.region_step(_PLACEHOLDER, problem, _dense_layout(weight), samples)
 
-        memory = list(map(self._memory, tensors))
+        first, *further = map(self._memory, inputs)
+        memory = [first, *map(self._memory, (weight, *operands))]
         self.lines.append(f"# {region.convolution}")
         fixed, growing = step.workspace_bytes
         workspace = self._allocate(f"{fixed}" + f" + {growing} * {samples}" * bool(growing), torch.uint8)
         outputs = [self._allocate(shape_text(output.shape), output.dtype) for output in value(node)]
-        self._run(step.source, [workspace, *memory, *outputs])
+        self._run(step.source, [workspace, *memory, *outputs, *further])
         self._names.update({user: outputs[user.args[1]] for user in node.users})  # type: ignore[index]
 
     def _argument(self, argument: Any) -> str:

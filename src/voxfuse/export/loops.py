@@ -9,7 +9,7 @@ from itertools import count
 
 from torch.fx import Node
 
-from voxfuse.codegen.program import CPP_TYPES, block, float_literal
+from voxfuse.codegen.syntax import CPP_TYPES, block, float_literal
 from voxfuse.export.sizes import flattened, scalar_text, size_text, unflattened
 from voxfuse.graph.canonical import axis_groups
 from voxfuse.graph.nodes import aten, hint, is_tensor, named_arguments, packet, prims, product, same, shape, value

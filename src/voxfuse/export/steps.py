@@ -7,7 +7,8 @@ from math import prod
 from torch.fx import Node
 
 from voxfuse.codegen.convolve import region_program
-from voxfuse.codegen.program import CPP_TYPES, FIRST_SCRATCH, Program, block, entry_point, translation_unit
+from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point
+from voxfuse.codegen.syntax import CPP_TYPES, block, translation_unit
 from voxfuse.export.loops import Loop
 from voxfuse.export.sizes import size_text
 from voxfuse.graph.nodes import product, shape, value

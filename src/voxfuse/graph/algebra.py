@@ -9,7 +9,18 @@ from torch.fx import Node
 from voxfuse.graph.anchors import Anchor
 from voxfuse.graph.canonical import is_canonical
 from voxfuse.graph.lineage import Lineage
-from voxfuse.graph.nodes import Builder, all_ones, aten, is_tensor, padded_shape, prims, same_shape, shape, value
+from voxfuse.graph.nodes import (
+    Builder,
+    all_ones,
+    aten,
+    is_tensor,
+    layout_hint,
+    padded_shape,
+    prims,
+    same_shape,
+    shape,
+    value,
+)
 from voxfuse.graph.vocabulary import (
     CHANNELS,
     emit_pool,
@@ -60,7 +71,8 @@ def merge_pools(node: Node, build: Builder, lineage: Lineage) -> Node | None:
         lineage.anchors[inner.source],
     )
     output = Output(0, anchor.convolution.out_channels, "float32", reduction=inner.kind, window=window)
-    problem = anchor.problem(Region(anchor.convolution, (Step("convolution"),), (output,)), (), lineage.settings)
+    region = Region(anchor.convolution, (Step("convolution"),), (output,))
+    problem = anchor.problem(region, layout_hint(anchor.input), (), lineage.settings)
     return emit_pool(build, inner.kind, inner.source, window) if can_fuse(problem, lineage.settings.gpu(node)) else None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from voxfuse import modes, ops
-from voxfuse.graph.nodes import aten, hint, layout_hint, named_arguments, shape, value
+from voxfuse.graph.nodes import aten, hint, named_arguments, shape, value
 from voxfuse.layout import Layout
 from voxfuse.planner.gpu import Gpu
 from voxfuse.planner.problems import RegionProblem
@@ -56,9 +56,9 @@ class Anchor:
     bias: Node | None
     forced: bool
 
-    def problem(self, region: Region, operands: tuple[Layout, ...], settings: Settings) -> RegionProblem:
+    def problem(self, region: Region, input: Layout, operands: tuple[Layout, ...], settings: Settings) -> RegionProblem:
         size = triple([hint(n) for n in shape(self.node)[2:]])
-        return RegionProblem(region, layout_hint(self.input), operands, size, settings.terms(self.node))
+        return RegionProblem(region, input, operands, size, settings.terms(self.node))
 
 
 def convolution_of(call: Node) -> Convolution | None:

@@ -1,56 +1,83 @@
-"""Takes from `convolution_backward` the gradients that our kernels should be faster at."""
+"""Takes `convolution_backward` apart, so that each gradient is judged on its own."""
 
+import torch
 from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.graph.anchors import Settings, convolution_of
-from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, order_of, replace, shape, value
+from voxfuse.graph.feed import Feed, feeds
+from voxfuse.graph.nodes import Builder, aten, is_channels_last, layout_hint, named_arguments, replace, shape, value
 from voxfuse.graph.report import Decision
 from voxfuse.planner.gradient_search import plan_gradient
-from voxfuse.planner.problems import GradientProblem, RegionProblem
+from voxfuse.planner.problems import GradientProblem
 from voxfuse.planner.rival import reason_to_decline
-from voxfuse.planner.search import plan_region
-from voxfuse.region import Region
+from voxfuse.region import Convolution, as_text
 
 _INPUT, _WEIGHT, _BIAS = range(3)
 
 
+def _tensors(call: Node) -> list[Node]:
+    return [named_arguments(call)[name] for name in ("grad_output", "input", "weight")]
+
+
+def _input_gradient(result: Node, gradient: Node, weight: Node, convolution: Convolution) -> Node:
+    """A convolution like any other, which is judged with its epilogue."""
+    adjoint, build, size = convolution.adjoint(), Builder(result), shape(result)[2:]
+    *geometry, groups = adjoint.arguments
+    is_static = all(type(n) is int for n in shape(gradient)[2:] + size)
+    if is_static and (output_padding := adjoint.output_padding(shape(gradient)[2:], size)):
+        node = build(aten.convolution.default, gradient, weight, None, *geometry, output_padding, groups)
+    else:
+        node = build(ops.convolve, gradient, weight, None, list(size), False, *adjoint.arguments)
+    node.meta["val"] = value(result)  # the region that replaces it can write any layout
+    return node
+
+
+def _spare_weight_conversion(call: Node, weight: Node) -> None:
+    """PyTorch would copy the weight to channels-last, though it needs only its shape."""
+    like, build = value(weight), Builder(weight)
+    blank = build(
+        aten.empty.memory_format,
+        list(like.shape),
+        dtype=like.dtype,
+        device=like.device,
+        memory_format=torch.channels_last_3d,
+    )
+    call.prepend(blank)
+    call.update_arg(2, blank)
+
+
+def _weight_gradient(result: Node, call: Node, convolution: Convolution, settings: Settings) -> Decision:
+    gradient, input, weight = _tensors(call)
+    gpu, plain = settings.gpu(input), Feed.plain(input, convolution)
+
+    def problem_of(feed: Feed) -> GradientProblem:
+        return GradientProblem.of(feed.convolution, feed.layout, layout_hint(gradient), settings.terms(input))
+
+    def seconds_of(feed: Feed) -> float:
+        return plan_gradient(problem_of(feed), gpu).schedule.seconds - feed.saved_seconds(call, gpu)
+
+    feed = min([plain] if convolution.transposed else feeds(input, convolution, call), key=seconds_of)
+    name, problem, build = f"weight gradient of {convolution}", problem_of(feed), Builder(result)
+    if not settings.forces(input) and (reason := reason_to_decline(problem_of(plain), seconds_of(feed), gpu)):
+        if is_channels_last(input):
+            _spare_weight_conversion(call, weight)
+        return Decision(name, declined=reason)
+    arguments = as_text(feed.prologue), feed.arguments(build), gradient, weight, *feed.convolution.arguments
+    replace(result, build(ops.fused_weight_gradient, *arguments))
+    return Decision(name, plan=plan_gradient(problem, gpu), problem=problem, read_through=feed.titles)
+
+
 def split_backward(call: Node, settings: Settings) -> list[Decision]:
-    """An input gradient that we take becomes a convolution like any other, and is reported when it is fused."""
     if not (convolution := convolution_of(call)):
         return []
-    arguments = named_arguments(call)
-    gradient, input, weight = arguments["grad_output"], arguments["input"], arguments["weight"]
+    gradient, input, weight = _tensors(call)
     if obstacle := settings.obstacle(input, weight):
         return [Decision(f"gradients of {convolution}", declined=obstacle)]
-    gpu, terms, forced = settings.gpu(input), settings.terms(input), settings.forces(input)
-    results, decisions = {user.args[1]: user for user in call.users}, []
-    layouts, taken = (layout_hint(input), layout_hint(gradient)), {}
-
+    results = {user.args[1]: user for user in call.users}
+    call.update_arg(len(call.args) - 1, [False, True, False])
     if result := results.get(_INPUT):
-        adjoint = convolution.adjoint()
-        region = Region.plain(adjoint, layouts[0].dtype, order_of(result))
-        problem = RegionProblem(region, layouts[1], (), layouts[0].size, terms)
-        if not forced and (reason := reason_to_decline(problem, plan_region(problem, gpu).schedule, gpu)):
-            decisions.append(Decision(f"input gradient of {convolution}", declined=reason))
-        else:
-            size = list(shape(input)[2:])
-            taken[_INPUT] = Builder(result)(ops.convolve, gradient, weight, None, size, True, *adjoint.arguments)
-            taken[_INPUT].meta["val"] = value(result)  # the region that replaces it can write any layout
-    if result := results.get(_WEIGHT):
-        weight_problem = GradientProblem.of(convolution, *layouts, terms)
-        plan = plan_gradient(weight_problem, gpu)
-        reason = None if forced else reason_to_decline(weight_problem, plan.schedule, gpu)
-        decisions.append(
-            Decision(f"weight gradient of {convolution}", reason, None if reason else plan, weight_problem)
-        )
-        if not reason:
-            taken[_WEIGHT] = Builder(result)(ops.weight_gradient, input, gradient, weight, True, *convolution.arguments)
-    if taken and (result := results.get(_BIAS)):
-        # Inductor fuses this sum into whatever computes the gradient.
-        taken[_BIAS] = Builder(result)(aten.sum.dim_IntList, gradient, [0, 2, 3, 4])
-
-    call.update_arg(len(call.args) - 1, [index in results and index not in taken for index in range(3)])
-    for index, replacement in taken.items():
-        replace(results[index], replacement)
-    return decisions
+        replace(result, _input_gradient(result, gradient, weight, convolution))
+    if result := results.get(_BIAS):
+        replace(result, Builder(result)(aten.sum.dim_IntList, gradient, [0, 2, 3, 4]))
+    return [_weight_gradient(results[_WEIGHT], call, convolution, settings)] if _WEIGHT in results else []

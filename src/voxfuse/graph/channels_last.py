@@ -15,6 +15,7 @@ from voxfuse.graph.nodes import (
     Builder,
     aten,
     hint,
+    is_channels_last,
     is_tensor,
     named_arguments,
     reads_strides,
@@ -48,10 +49,6 @@ def _activations(convolution: Node) -> list[Node]:
 def _is_wide_volume(node: Node) -> bool:
     sizes = [hint(size) for size in shape(node)] if is_tensor(node) else []
     return len(sizes) == 5 and sizes[1] >= _FEWEST_CHANNELS and max(sizes[2:]) > 1
-
-
-def _is_channels_last(node: Node) -> bool:
-    return hint(value(node).stride(1)) == 1
 
 
 def _can_refresh(node: Node) -> bool:
@@ -90,7 +87,7 @@ def prefer_channels_last(graph: Graph) -> None:
     fake_mode = detect_fake_mode([value(node) for node in read])
 
     for node in list(graph.nodes) if read and not reads_strides(graph) else ():
-        if node.op == "placeholder" and _is_wide_volume(node) and _is_channels_last(node):
+        if node.op == "placeholder" and _is_wide_volume(node) and is_channels_last(node):
             following.add(node)
         elif node.op != "call_function" or (_is_convolution(node) and not is_tensor(node)):
             continue
@@ -108,7 +105,7 @@ def prefer_channels_last(graph: Graph) -> None:
                 (node in read or node in saved)
                 and is_float(node)
                 and _is_wide_volume(node)
-                and not _is_channels_last(node)
+                and not is_channels_last(node)
             ):
                 copy = _convert(node, visible)
                 following.add(copy)

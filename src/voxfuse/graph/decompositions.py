@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.nn import functional
 
+from voxfuse.graph.interpolation import gather_trilinear_gradients
 from voxfuse.graph.vocabulary import VOLUME
 
 
@@ -84,9 +85,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def instance_norms_as_group_norms(module: GraphModule) -> None:
-    """In Dynamo's graph, since autograd takes an instance norm apart before any decomposition sees it."""
-    graph = module.graph
+def _instance_norms_as_group_norms(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=functional.instance_norm):
         call = signature(functional.instance_norm).bind(*node.args, **node.kwargs)
         call.apply_defaults()
@@ -103,4 +102,10 @@ def instance_norms_as_group_norms(module: GraphModule) -> None:
             narrowed = graph.call_method("to", (normalised, result.dtype), {"memory_format": torch.contiguous_format})
         node.replace_all_uses_with(narrowed, propagate_meta=True)
         graph.erase_node(node)
+
+
+def replace_early(module: GraphModule) -> None:
+    """In Dynamo's graph, since autograd takes these operators apart before any decomposition sees them."""
+    _instance_norms_as_group_norms(module.graph)
+    gather_trilinear_gradients(module.graph)
     module.recompile()

@@ -10,7 +10,8 @@ from torch.fx import Node
 from voxfuse.graph.anchors import Anchor
 from voxfuse.graph.canonical import is_canonical
 from voxfuse.graph.lineage import lies_on, reduces_channels
-from voxfuse.graph.nodes import all_ones, packet, padded_shape, same, shape, value
+from voxfuse.graph.memory import cone_of, is_in_memory
+from voxfuse.graph.nodes import is_volume, packet, padded_shape, same, shape, value
 from voxfuse.graph.vocabulary import (
     DEPTH,
     VOLUME,
@@ -32,6 +33,7 @@ class Draft:
     anchor: Anchor
     members: dict[Node, None] = field(default_factory=dict)  # values at every position, in the graph's order
     reduced: dict[Node, Node] = field(default_factory=dict)  # pools and statistics, and the member that each reads
+    borrowed: set[Node] = field(default_factory=set)  # operands that the kernel works out from another
     stored: list[Node] = field(default_factory=list)
     refusals: dict[Node, str] = field(default_factory=dict)  # why a user of a member stays outside
 
@@ -54,26 +56,33 @@ def _operand_refusal(operand: Node, anchor: Anchor, descendants: Collection[Node
         return "it draws random numbers"
     if not is_float(operand) or value(operand).device != value(anchor.node).device:
         return "an operand is not a float tensor on the same device"
-    is_volume = not all_ones(padded_shape(operand)[2:])
     if operand in descendants:
-        return "an operand comes from outside the kernel but depends on it" if is_volume else NEEDS_STATISTIC
-    if (
-        is_volume
-        and inductor_can_fuse(operand)
-        and lies_on(operand, anchor)
-        and all(map(inductor_can_fuse, operand.users))
-    ):
+        return "an operand comes from outside the kernel but depends on it" if is_volume(operand) else NEEDS_STATISTIC
+    is_worked_out = inductor_can_fuse(operand) and all(map(inductor_can_fuse, operand.users))
+    if is_volume(operand) and lies_on(operand, anchor) and is_worked_out and not is_in_memory(operand, anchor.node):
         return "a full-size operand would have to be written to memory first"
     return None
 
 
+def _borrowable(operand: Node, anchor: Anchor, descendants: Collection[Node]) -> tuple[Node, ...]:
+    """The nodes that make a full-size operand from a tensor in memory, such as an activation's slope in backward."""
+    if operand in descendants or not is_volume(operand) or not lies_on(operand, anchor):
+        return ()
+    cone = cone_of(operand, anchor.node)
+    return cone.nodes if cone else ()
+
+
 def _pointwise_refusal(node: Node, draft: Draft, descendants: Collection[Node]) -> str | None:
     variables = [other for other in node.all_input_nodes if read_constant(other) is None]
-    for operand in variables:
-        if operand not in draft.members and (refusal := _operand_refusal(operand, draft.anchor, descendants)):
+    operands = [other for other in variables if other not in draft.members]
+    borrowed = [earlier for operand in operands for earlier in _borrowable(operand, draft.anchor, descendants)]
+    operands += [other for earlier in borrowed for other in earlier.all_input_nodes if read_constant(other) is None]
+    for operand in operands:
+        if operand not in borrowed and (refusal := _operand_refusal(operand, draft.anchor, descendants)):
             return refusal
     if not lies_on(node, draft.anchor) or not any(same(padded_shape(v)[1], shape(node)[1]) for v in variables):
         return "it broadcasts the convolution's output to a larger shape"
+    draft.borrowed.update(borrowed)
     return None
 
 
@@ -120,11 +129,19 @@ def _grow(draft: Draft, banned: Collection[Node]) -> None:
             draft.reduced[result] = sources[0]
 
 
-def _is_worth_storing(member: Node) -> bool:
-    """A truth value cannot be stored, and a widened one is cheaper before the cast."""
+def _is_worth_storing(member: Node, draft: Draft) -> bool:
+    """A truth value cannot be stored. One that is wider than the convolution's output is cheaper worked out again."""
     call = read_pointwise(member)
-    widens = call and call.operation == "Cast" and value(call.arguments[0]).itemsize < value(member).itemsize
-    return is_float(member) and not widens
+    if not call or not is_float(member):
+        return is_float(member)
+    if call.operation == "Cast":
+        return bool(value(call.arguments[0]).itemsize >= value(member).itemsize)
+    is_wider = _is_wider(member, draft.anchor.node)
+    return not (is_wider and all(map(inductor_can_fuse, draft.outside_users(member))))
+
+
+def _is_wider(member: Node, anchor: Node) -> bool:
+    return same(shape(member)[1], shape(anchor)[1]) and value(member).itemsize > value(anchor).itemsize
 
 
 def _choose_stores(draft: Draft) -> None:
@@ -132,7 +149,7 @@ def _choose_stores(draft: Draft) -> None:
     wanted, left_in_graph = set[Node](), set[Node]()
     for member in reversed(draft.members):
         if draft.outside_users(member) or not left_in_graph.isdisjoint(member.users):
-            (wanted if _is_worth_storing(member) else left_in_graph).add(member)
+            (wanted if _is_worth_storing(member, draft) else left_in_graph).add(member)
 
     available = set[Node]()
     for member in draft.members:

@@ -5,40 +5,46 @@ from math import prod
 
 from torch.fx import Node
 
-from voxfuse.graph.anchors import Anchor, Settings
+from voxfuse.graph.anchors import Anchor, Settings, read_anchor
 from voxfuse.graph.draft import NEEDS_STATISTIC, Draft, draft_region
+from voxfuse.graph.feed import Feed, feeds
 from voxfuse.graph.lowering import Lowering
-from voxfuse.graph.nodes import title
+from voxfuse.graph.memory import is_copy
+from voxfuse.graph.movement import is_movement
+from voxfuse.graph.nodes import Builder, aten, title
 from voxfuse.graph.report import Decision
+from voxfuse.graph.vocabulary import read_pointwise
 from voxfuse.planner.gpu import LAUNCH_SECONDS
-from voxfuse.planner.problems import RegionProblem
 from voxfuse.planner.rival import reason_to_decline
 from voxfuse.planner.search import can_fuse, plan_region
 
 
-def _problem(lowering: Lowering, settings: Settings) -> RegionProblem:
-    return lowering.draft.anchor.problem(lowering.region, lowering.operand_layouts(), settings)
-
-
-def _largest_that_fits(anchor: Anchor, settings: Settings) -> Lowering:
+def _largest_that_fits(anchor: Anchor, feed: Feed, settings: Settings) -> Lowering:
     banned: list[Node] = []
     while True:
-        lowering = Lowering(draft_region(anchor, banned))
+        lowering = Lowering(draft_region(anchor, banned), feed)
         costly = lowering.draft.costly()
-        if not costly or can_fuse(_problem(lowering, settings), settings.gpu(anchor.node)):
+        if not costly or can_fuse(lowering.problem(settings), settings.gpu(anchor.node)):
             return lowering
         banned.append(costly[-1])
 
 
-def _should_recompute(draft: Draft, settings: Settings) -> bool:
+def _leads_to_convolution(node: Node) -> bool:
+    passes = read_pointwise(node) or is_movement(node) or is_copy(node)
+    return bool(read_anchor(node) or (passes and any(map(_leads_to_convolution, node.users))))
+
+
+def _should_recompute(lowering: Lowering, settings: Settings) -> bool:
     """Whether the stores only wait for a statistic, and cost more than a second run of the convolution."""
-    waiting = [
-        draft.refusals.get(user) == NEEDS_STATISTIC for node in draft.stored for user in draft.outside_users(node)
-    ]
-    if not draft.reduced or not waiting or not all(waiting) or not all(map(draft.outside_users, draft.stored)):
+    draft = lowering.draft
+    users = [user for node in draft.stored for user in draft.outside_users(node)]
+    waiting = all(draft.refusals.get(user) == NEEDS_STATISTIC for user in users)
+    if not (draft.reduced and users and waiting and all(map(draft.outside_users, draft.stored))):
         return False
-    gpu, storing = settings.gpu(draft.anchor.node), _problem(Lowering(draft), settings)
-    first_run = _problem(Lowering(replace(draft, stored=[])), settings)
+    if any(map(_leads_to_convolution, users)):  # its prologue saves the same pass
+        return False
+    gpu, storing = settings.gpu(draft.anchor.node), lowering.problem(settings)
+    first_run = Lowering(replace(draft, stored=[]), lowering.feed).problem(settings)
     # The launches of a second run stand against those of the pass that it saves.
     seconds = plan_region(first_run, gpu).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
     return seconds < 2 * (storing.bytes - first_run.bytes) / gpu.bandwidth
@@ -61,31 +67,47 @@ def _recompute(draft: Draft) -> None:
             user.replace_input_with(node, copy_of(node))
 
 
+def _split_off_bias(anchor: Anchor) -> None:
+    """cuDNN does not add it, so the next kernel may as well."""
+    if anchor.bias is not None and anchor.node.target is aten.convolution.default:
+        build = Builder(anchor.node)
+        bias = build.reshape(anchor.bias, (anchor.convolution.out_channels, 1, 1, 1))
+        biased = build(aten.add.Tensor, anchor.node, bias)
+        anchor.node.replace_all_uses_with(biased, lambda user: user is not biased)
+        anchor.node.update_arg(2, None)
+
+
 def fuse(anchor: Anchor, settings: Settings, rules: list[str]) -> Decision:
     name = str(anchor.convolution)
     if obstacle := settings.obstacle(anchor.input, anchor.weight):
         return Decision(name, declined=obstacle)
-    gpu, lowering = settings.gpu(anchor.node), _largest_that_fits(anchor, settings)
-    problem = _problem(lowering, settings)
-    plan = plan_region(problem, gpu)
+    gpu, plain = settings.gpu(anchor.node), Feed.plain(anchor.input, anchor.convolution)
+
+    def seconds_of(lowering: Lowering) -> float:
+        saved = lowering.feed.saved_seconds(anchor.node, gpu)
+        return plan_region(lowering.problem(settings), gpu).schedule.seconds - saved
+
+    choices = feeds(anchor.input, anchor.convolution, anchor.node)
+    lowering = min((_largest_that_fits(anchor, feed, settings) for feed in choices), key=seconds_of)
     if not (anchor.forced or settings.forces(anchor.node)) and (
-        reason := reason_to_decline(problem, plan.schedule, gpu)
+        reason := reason_to_decline(Lowering(lowering.draft, plain).problem(settings), seconds_of(lowering), gpu)
     ):
+        _split_off_bias(anchor)
         return Decision(name, declined=reason, rules=tuple(dict.fromkeys(rules)))
 
-    if _should_recompute(lowering.draft, settings):
+    if _should_recompute(lowering, settings):
         _recompute(lowering.draft)
-        lowering, rules = _largest_that_fits(anchor, settings), [*rules, "recompute the convolution"]
-        problem = _problem(lowering, settings)
-        plan = plan_region(problem, gpu)
+        lowering, rules = _largest_that_fits(anchor, lowering.feed, settings), [*rules, "recompute the convolution"]
+    problem = lowering.problem(settings)
     draft = lowering.draft
     fused = sorted(
         node for node in (*draft.members.keys() & lowering.steps_of, *draft.reduced) if node is not anchor.node
     )
     decision = Decision(
         name,
-        plan=plan,
+        plan=plan_region(problem, gpu),
         problem=problem,
+        read_through=lowering.feed.titles,
         fused=tuple(dict.fromkeys(["bias"] * (anchor.bias is not None) + [title(node) for node in fused])),
         rules=tuple(dict.fromkeys(rules + ["skip unread outputs"] * (prod(problem.size) < prod(problem.full_size)))),
         stops=tuple(dict.fromkeys(f"{title(node)}: {reason}" for node, reason in draft.refusals.items())),

@@ -7,7 +7,10 @@ from typing import Any
 from torch.fx import Node
 
 from voxfuse import ops
+from voxfuse.graph.anchors import Settings
 from voxfuse.graph.draft import Draft
+from voxfuse.graph.feed import Feed
+from voxfuse.graph.memory import is_copy
 from voxfuse.graph.nodes import Builder, aten, erase_if_dead, hint, layout_hint, order_of, padded_shape, shape, value
 from voxfuse.graph.vocabulary import (
     DEPTH,
@@ -18,14 +21,14 @@ from voxfuse.graph.vocabulary import (
     read_pool,
     read_reduction,
 )
-from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES
-from voxfuse.region import WHOLE_DEPTH, Output, Region, Step, write_region
+from voxfuse.planner.problems import RegionProblem
+from voxfuse.region import WHOLE_DEPTH, Output, Region, Step, as_text
 
 
 class Lowering:
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, draft: Draft, feed: Feed) -> None:
+        self.draft, self.feed = draft, feed
         self._operands: list[tuple[Node, int]] = []  # each with the number of axes to append to it
         self.steps_of: dict[Node, int] = {}
         self._steps = [Step("convolution")]
@@ -39,7 +42,7 @@ class Lowering:
         for node, source in draft.reduced.items():
             self._results[node] = self._reduced_output(node, source, self._step_of(source) in with_variance)
         outputs = tuple(dict.fromkeys(output for output, _ in self._results.values()))
-        self.region = Region(draft.anchor.convolution, tuple(self._steps), outputs)
+        self.region = Region(feed.convolution, tuple(self._steps), outputs, feed.prologue)
 
     def _add(self, step: Step) -> int:
         if step.operation in ("operand", "constant") or step not in self._steps:
@@ -56,9 +59,8 @@ class Lowering:
             step = self._add(Step("constant", constant=constant))
             return self._rounded(step, argument) if isinstance(argument, Node) else step
         if argument not in self.steps_of:
-            self.steps_of[argument] = (
-                self._compute(argument) if argument in self.draft.members else self._read(argument)
-            )
+            computed = argument in self.draft.members or argument in self.draft.borrowed
+            self.steps_of[argument] = self._compute(argument) if computed else self._read(argument)
         # Whatever follows a stored value must see it as the rest of the graph does.
         step = self.steps_of[argument]
         return self._rounded(step, argument) if argument in self.draft.stored else step
@@ -73,6 +75,8 @@ class Lowering:
             return 0 if anchor.bias is None else self._add(Step("Add", (0, self._read(anchor.bias, axes_after=3))))
         if reduction := read_reduction(member):
             return self._add(Step("channels", (self._step_of(reduction.source),), reduction=reduction.kind))
+        if member in self.draft.borrowed and is_copy(member):
+            return self._step_of(member.args[0])
         call = read_pointwise(member)
         assert call
         inputs = tuple(map(self._step_of, call.arguments))
@@ -97,15 +101,16 @@ class Lowering:
             return Output(output.step, output.channels, "float32", reduction="Moments"), int(reduction.kind != "Mean")
         return Output(output.step, output.channels, "float32", reduction=reduction.kind), None
 
-    def operand_layouts(self) -> tuple[Layout, ...]:
-        return tuple(layout_hint(operand, axes_after) for operand, axes_after in self._operands)
+    def problem(self, settings: Settings) -> RegionProblem:
+        operands = tuple(layout_hint(operand, axes_after) for operand, axes_after in self._operands)
+        return self.draft.anchor.problem(self.region, self.feed.layout, operands, settings)
 
     def install(self) -> None:
         """The new nodes may come before their operands. The caller sorts the graph."""
         anchor, build = self.draft.anchor, Builder(self.draft.anchor.node)
         operands = [build.reshape(node, padded_shape(node, 5 - after) + (1,) * after) for node, after in self._operands]
         size = list(shape(anchor.node)[2:])
-        call = build(ops.run_region, write_region(self.region), anchor.input, anchor.weight, operands, size)
+        call = build(ops.run_region, as_text(self.region), self.feed.arguments(build), anchor.weight, operands, size)
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
             result = outputs[output]

@@ -56,6 +56,11 @@ def all_ones(sizes: Iterable[int]) -> bool:
     return all(same(size, 1) for size in sizes)
 
 
+def is_volume(node: Node) -> bool:
+    """Whether a value varies in space, where it meets a five-dimensional one."""
+    return is_tensor(node) and not all_ones(padded_shape(node)[2:])
+
+
 def product(sizes: Iterable[int]) -> int:
     return reduce(operator.mul, sizes, 1)
 
@@ -70,6 +75,10 @@ def hint(size: int | torch.SymInt) -> int:
 def order_of(node: Node) -> Order:
     strides = value(node).stride()
     return tuple(sorted(range(5), key=lambda axis: (-hint(strides[axis]), same(shape(node)[axis], 1))))
+
+
+def is_channels_last(node: Node) -> bool:
+    return hint(value(node).stride(1)) == 1 and hint(shape(node)[1]) > 1
 
 
 def layout_hint(node: Node, axes_after: int = 0) -> Layout:

@@ -21,13 +21,15 @@ class Decision:
     declined: str | None = None
     plan: ConvolvePlan | CorrelatePlan | None = None
     problem: RegionProblem | GradientProblem | None = None
+    read_through: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [("stays with PyTorch", self.declined or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
-        rows += [("fuses", ", ".join(self.fused)), ("rules", ", ".join(self.rules))]
+        rows += [("reads through", ", ".join(self.read_through)), ("fuses", ", ".join(self.fused))]
+        rows += [("rules", ", ".join(self.rules))]
         if isinstance(problem := self.problem, RegionProblem):
             outputs = zip(problem.region.outputs, problem.outputs, strict=True)
             rows.append(("writes", ", ".join(_describe(output, layout.shape) for output, layout in outputs)))

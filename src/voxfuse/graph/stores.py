@@ -13,7 +13,19 @@ from torch.fx import Graph, Node
 
 from voxfuse import ops
 from voxfuse.graph.channels_last import CONVOLUTIONS
-from voxfuse.graph.nodes import Builder, all_ones, aten, is_tensor, packet, padded_shape, prims, replace, shape, value
+from voxfuse.graph.nodes import (
+    Builder,
+    all_ones,
+    aten,
+    is_tensor,
+    is_volume,
+    packet,
+    padded_shape,
+    prims,
+    replace,
+    shape,
+    value,
+)
 from voxfuse.graph.vocabulary import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
 
 THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
@@ -21,7 +33,7 @@ _LARGEST_UNROLLED_WINDOW = 8
 
 
 def _is_volume(node: Node) -> bool:
-    return is_tensor(node) and len(shape(node)) == 5 and not all_ones(shape(node)[2:])
+    return is_volume(node) and len(shape(node)) == 5
 
 
 def _is_worked_out(node: Node) -> bool:
@@ -55,7 +67,7 @@ def unroll_pools(graph: Graph) -> None:
 def mark_stored_values(graph: Graph) -> None:
     stored = []
     for node in graph.nodes:
-        if node.target in (*CONVOLUTIONS, ops.run_region):
+        if node.target in (*CONVOLUTIONS, ops.run_region, ops.fused_weight_gradient):
             # Other users then read these, where they would work them out again.
             stored += [other for other in node.all_input_nodes if _is_volume(other)]
         elif _is_volume(node) and read_pointwise(node):

@@ -104,8 +104,12 @@ def pointwise_operation(node: Node) -> str | None:
     return _POINTWISE.get(packet(node))
 
 
+def is_cast(node: Node) -> bool:
+    return packet(node) is prims.convert_element_type and is_float(node)
+
+
 def read_pointwise(node: Node) -> Pointwise | None:
-    if packet(node) is prims.convert_element_type and is_float(node):
+    if is_cast(node):
         return Pointwise("Cast", node.args[:1])
     operation = pointwise_operation(node)
     if operation is None or node.kwargs or not is_tensor(node):

@@ -34,19 +34,28 @@ struct ChannelOperand : Port {
   VF_DEVICE const auto& read(const Place<G>&) const { return values; }
 };
 
+// Each plane is fetched ahead, so that the main loop hides its latency.
 template <class G, class T, int Channels, int RunColumns, int RunChannels>
 struct VolumeOperand : Port {
   static constexpr int kRun = RunColumns * RunChannels;
   using Values = Fragment<Place<G>::kLines, Place<G>::kColumns, Channels>;
+  Packet<kRun * sizeof(T)> packets[Values::kLines][Values::kColumns / RunColumns][Channels / RunChannels];
 
-  VF_DEVICE Values read(const Place<G>& place) const {
-    Values values;
+  VF_DEVICE void begin(const Place<G>& place) { expect(place); }
+
+  VF_DEVICE void expect(const Place<G>& place) {
     for_each_vector<G, Values, RunColumns, RunChannels>(tensor, place, [&](int line, int column, int channel, auto offset) {
-      const bool wanted =
-          place.has_position(line, column) & (Channels == 1 || place.template owns_channel<Channels>(channel));
-      const auto packet = load_global<kRun * sizeof(T)>(element_at<T>(tensor, offset), wanted);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values.at[line][column + i % RunColumns][channel + i % RunChannels] = unpack<T>(packet, i);
+      const bool wanted = (place.plane < place.item.end_plane) & place.has_position(line, column) &
+                          (Channels == 1 || place.template owns_channel<Channels>(channel));
+      packets[line][column / RunColumns][channel / RunChannels] = load_global<kRun * sizeof(T)>(element_at<T>(tensor, offset), wanted);
+    });
+  }
+
+  VF_DEVICE Values read(const Place<G>&) const {
+    Values values;
+    values.for_each([&](int line, int column, int channel) {
+      const auto& packet = packets[line][column / RunColumns][channel / RunChannels];
+      values.at[line][column][channel] = unpack<T>(packet, column % RunColumns + channel % RunChannels);
     });
     return values;
   }

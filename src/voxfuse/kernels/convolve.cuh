@@ -49,10 +49,11 @@ struct PlanesInFlight {
   }
 };
 
-// Steps that fall on padding planes load and multiply nothing.
+// Steps that fall on planes of zeros load and multiply nothing.
 template <class G>
 VF_DEVICE int slices_in(const Sizes& sizes, int step) {
-  return G::Depth::kGathered || within(step, sizes.input.depth) ? G::Input::kSlices : 0;
+  constexpr bool kPadsWithZeros = kSame<typename G::Input::Prologue::DepthEdge, Zeros>;
+  return G::Depth::kGathered || !kPadsWithZeros || within(step, sizes.input.depth) ? G::Input::kSlices : 0;
 }
 
 template <class G>
@@ -83,6 +84,7 @@ VF_DEVICE void load_resident_weights(const Arguments<Tensors>& arguments, int ra
 
 template <class G, int Tensors>
 VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
+  using Input = typename G::Input;
   constexpr int kTeam = Ring<G>::kTeamThreads, kSliceBytes = G::slice_weight_bytes();
   const Sizes& sizes = arguments.sizes;
   const int bundle = block_part<G>() / G::kPartsPerBundle;
@@ -99,7 +101,10 @@ VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
                                   kSliceBytes, ring.filled(), ring.rank);
           }
           const Origin origin{item.sample, bundle, slice, step, item.site_row, item.site_column};
-          TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin}.fill(ring.data(), ring);
+          const TileLoader<Input, RingWriter<G>> input{
+              ring, ring.data(), sizes.input, origin, arguments.tensors[kInput], arguments.template further<Input>()};
+          input.fill();
+          input.apply_steps();
         });
   });
 }
@@ -126,8 +131,10 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
         ring.read([&]() VF_INLINE { planes.add(loop, ring.data() + own_cells * kCellBytes, weights_of(ring, slice)); });
       unroll<G::Depth::kPlanes>([&](auto index) VF_INLINE {
         place.plane = step * G::Depth::kPlanes - G::Depth::kLag + index.value;
-        if (place.plane >= item.first_plane && place.plane < item.end_plane)
-          epilogue.apply(place, planes.template finished<index.value>());
+        if (place.plane < item.first_plane || place.plane >= item.end_plane) return;
+        epilogue.apply(place, planes.template finished<index.value>());
+        ++place.plane;
+        epilogue.for_each_port([&](auto& port) { port.expect(place); });
       });
       planes.advance();
     }

@@ -118,13 +118,16 @@ struct Place {
   }
 };
 
-// An epilogue's link to one tensor. `begin` and `end` frame each item.
+// An epilogue's link to one tensor. `begin` and `end` frame each item, and `expect` announces each plane after
+// its first, while that is still being summed.
 struct Port {
   static constexpr int kScratchBytes = 0;  // of shared memory, for each warpgroup
   const Tensor& tensor;
 
   template <class Place>
   VF_DEVICE void begin(const Place&) {}
+  template <class Place>
+  VF_DEVICE void expect(const Place&) {}
   template <class Place>
   VF_DEVICE void end(const Place&) {}
 };

@@ -1,6 +1,8 @@
-// Fills a tile from a tensor of any strides. Values go through registers if they must be rounded to TF32 or
-// put together from narrow loads. Otherwise they are copied, and a whole tile is in flight at once.
+// Fills a tile from tensors of any strides. Values go through registers if they must be rounded to TF32 or put
+// together from narrow loads. Otherwise they are copied, and a whole tile is in flight at once. A prologue's steps
+// then run over the tile in place, and leave its padding at zero.
 #pragma once
+#include "prologue.cuh"
 #include "tile.cuh"
 
 namespace voxfuse {
@@ -10,73 +12,114 @@ struct Origin {
   int sample, bundle, slice, plane, row, column;
 };
 
-template <class T, int Threads>
-struct TileLoader {
+// Loads the cells that one piece owns. The planner sees to it that no cell lies in two.
+template <class T, int Threads, class Piece>
+struct PieceLoader {
   using Element = typename T::Element;
   using Index = typename T::Index;
+  using Prologue = typename T::Prologue;
   static constexpr int kLoadBytes = T::kLoadChannels * sizeof(Element);
   static constexpr int kLoadsPerCell = kCellBytes / kLoadBytes;
   // kLoadLanes neighbouring lanes share an entry, so that channels-last reads are whole lines.
   static constexpr int kThreadChunks = T::kChunks / T::kLoadLanes;
   static constexpr int kTeamEntries = Threads / T::kLoadLanes;
-  static constexpr int kRows = T::kPlaneCells / T::kRowCells;
+  static constexpr int kRows = T::kPlaneCells / T::kRowCells, kPlanes = T::kEntries / T::kPlaneCells;
+  static constexpr int kFirstChannel = Prologue::kJoinsChannels ? Piece::kBegin : 0;
+  static constexpr int kFirstPlane = Prologue::kJoinsChannels ? 0 : Piece::kBegin;
 
   struct RawCell {
     Packet<kLoadBytes> loads[kLoadsPerCell];
   };
 
+  // Where one load lies in the joined input.
+  struct Position {
+    int channel, z, y, x;
+    bool has_channel, inside;
+  };
+
   const Tensor& tensor;
   const Extent& extent;
   Origin origin;
+  unsigned tile, rank;
 
-  // Calls body(i, address, inside) for each load of one cell.
-  template <class Body>
-  VF_DEVICE void for_each_load(unsigned tile_plane, unsigned tile_row, unsigned in_row, int chunk, const Body& body) const {
+  VF_DEVICE int own_chunk(int j) const { return rank % T::kLoadLanes + j * T::kLoadLanes; }
+
+  VF_DEVICE Position position(unsigned tile_plane, unsigned tile_row, unsigned in_row, int chunk, int load = 0) const {
     const int plane = origin.plane * T::Planes::kEntriesPerSite + tile_plane;
     const int row = origin.row * T::Rows::kEntriesPerSite + tile_row;
     const int column = origin.column * T::Columns::kEntriesPerSite + in_row % T::kStrandCells * T::kStrands +
                        in_row / T::kStrandCells;
-#pragma unroll
-    for (int i = 0; i < kLoadsPerCell; ++i) {
-      const Source source = T::source_of(origin.slice, chunk * T::kCellChannels + i * T::kLoadChannels);
-      const int channel = (T::kChannels > T::kBundleChannels ? origin.bundle * T::kBundleChannels : 0) + source.channel;
-      const int z = T::Planes::source(plane, source.plane_tap);
-      const int y = T::Rows::source(row, source.row_tap);
-      const int x = T::Columns::source(column, source.column_tap);
-      const bool inside = source.exists & within(z, extent.depth) & within(y, extent.rows) & within(x, extent.columns) &
-                          (T::kChannels % T::kBundleChannels == 0 || channel < T::kChannels);
-      body(i, element_at<Element>(tensor, offset_of<Index>(tensor, origin.sample, channel, z, y, x)), inside);
-    }
+    const Source source = T::source_of(origin.slice, chunk * T::kCellChannels + load * T::kLoadChannels);
+    const int channel = (T::kChannels > T::kBundleChannels ? origin.bundle * T::kBundleChannels : 0) + source.channel;
+    const int z = Prologue::DepthEdge::fold(T::Planes::source(plane, source.plane_tap), extent.depth);
+    const int y = Prologue::RowEdge::fold(T::Rows::source(row, source.row_tap), extent.rows);
+    const int x = Prologue::ColumnEdge::fold(T::Columns::source(column, source.column_tap), extent.columns);
+    const bool has_channel = source.exists & (T::kChannels % T::kBundleChannels == 0 || channel < T::kChannels);
+    return {channel, z, y, x, has_channel,
+            bool(has_channel & within(z, extent.depth) & within(y, extent.rows) & within(x, extent.columns))};
   }
 
+  VF_DEVICE const char* address(const Position& at) const {
+    return element_at<Element>(tensor, offset_of<Index>(tensor, origin.sample, at.channel - kFirstChannel,
+                                                        (at.z - kFirstPlane) / Piece::kPlanes, at.y / Piece::kRows,
+                                                        at.x / Piece::kColumns));
+  }
+
+  VF_DEVICE bool owns(unsigned plane, int chunk) const {
+    const Position at = position(plane, 0, 0, chunk);
+    return Piece::owns(Prologue::kJoinsChannels ? at.channel : at.z);
+  }
+
+  VF_DEVICE bool owns_any(int chunk) const {
+    bool any = false;
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) any |= owns(plane, chunk);
+    return any;
+  }
+
+  static VF_CONSTEXPR unsigned plane_of(unsigned entry) { return kPlanes == 1 ? 0 : entry / T::kPlaneCells; }
+
+  VF_DEVICE bool loads(unsigned entry, int chunk) const { return (entry < T::kEntries) & owns(plane_of(entry), chunk); }
+
   VF_DEVICE RawCell fetch(unsigned entry, int chunk) const {
-    constexpr bool kOnePlane = T::kEntries == T::kPlaneCells;
-    const unsigned plane = kOnePlane ? 0 : entry / T::kPlaneCells, in_plane = entry - plane * T::kPlaneCells;
+    const unsigned plane = plane_of(entry), in_plane = entry - plane * T::kPlaneCells;
     RawCell raw;
-    for_each_load(plane, in_plane / T::kRowCells, in_plane % T::kRowCells, chunk, [&](int load, const char* from, bool inside) {
-      raw.loads[load] = load_global<kLoadBytes>(from, inside & (entry < T::kEntries));
-    });
+#pragma unroll
+    for (int i = 0; i < kLoadsPerCell; ++i) {
+      const Position at = position(plane, in_plane / T::kRowCells, in_plane % T::kRowCells, chunk, i);
+      raw.loads[i] = load_global<kLoadBytes>(address(at), at.inside & loads(entry, chunk));
+    }
     return raw;
   }
 
-  static VF_DEVICE Cell assemble(const RawCell& raw, int term) {
+  static VF_DEVICE Cell assemble(const RawCell& raw) {
     constexpr int kLoadWords = (kLoadBytes + 3) / 4;
     Cell cell;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kLoadBytes == 2) cell.at[i] = raw.loads[2 * i].at[0] | raw.loads[2 * i + 1].at[0] << 16;
       else cell.at[i] = raw.loads[i / kLoadWords].at[i % kLoadWords];
-      if constexpr (kSame<Element, float>) cell.at[i] = float_bits(tf32_term(bits_float(cell.at[i]), term));
     }
     return cell;
+  }
+
+  // Float32 that still has steps before it is not rounded yet.
+  template <bool Rounded>
+  VF_DEVICE void store(int index, const Cell& values, bool wanted) const {
+#pragma unroll
+    for (int term = 0; term < T::kTerms; ++term) {
+      Cell cell = values;
+      if constexpr (Rounded && kSame<Element, float>)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) cell.at[i] = float_bits(tf32_term(bits_float(cell.at[i]), term));
+      store_shared(tile + (term * T::kTermCells + index) * kCellBytes, cell, wanted);
+    }
   }
 
   // The wait stands between a batch's loads and its stores. The loads run ahead of it, and the compiler cannot put
   // stores among them, which would make their latencies add up.
   template <class Writer>
-  VF_DEVICE void fill_through_registers(unsigned tile, const Writer& ring) const {
-    const unsigned rank = ring.rank;
-    const int first_chunk = rank % T::kLoadLanes;
+  VF_DEVICE void fill_through_registers(const Writer& ring) const {
 #pragma unroll 1
     for (int batch = 0; batch < T::kEntries; batch += T::kLoadBatch * kTeamEntries) {
       const int first_entry = batch + rank / T::kLoadLanes;
@@ -84,18 +127,16 @@ struct TileLoader {
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
-        for (int j = 0; j < kThreadChunks; ++j) raw[i][j] = fetch(first_entry + i * kTeamEntries, first_chunk + j * T::kLoadLanes);
+        for (int j = 0; j < kThreadChunks; ++j) raw[i][j] = fetch(first_entry + i * kTeamEntries, own_chunk(j));
       ring.await_room();
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
-        for (int j = 0; j < kThreadChunks; ++j)
-#pragma unroll
-          for (int term = 0; term < T::kTerms; ++term) {
-            const unsigned entry = first_entry + i * kTeamEntries, chunk = first_chunk + j * T::kLoadLanes;
-            const int cell = T::kChunksInRows ? T::cell_at(entry / T::kRowCells, entry % T::kRowCells, chunk) : T::cell_at(0, entry, chunk);
-            store_shared(tile + (term * T::kTermCells + cell) * kCellBytes, assemble(raw[i][j], term), entry < T::kEntries);
-          }
+        for (int j = 0; j < kThreadChunks; ++j) {
+          const unsigned entry = first_entry + i * kTeamEntries, chunk = own_chunk(j);
+          const int cell = T::kChunksInRows ? T::cell_at(entry / T::kRowCells, entry % T::kRowCells, chunk) : T::cell_at(0, entry, chunk);
+          store<!Piece::kHasSteps>(cell, assemble(raw[i][j]), loads(entry, chunk));
+        }
     }
   }
 
@@ -109,31 +150,104 @@ struct TileLoader {
     return best;
   }
 
-  // A thread goes down a column, since little of an address changes that way.
-  VF_DEVICE void fill_by_copies(unsigned tile, unsigned rank) const {
+  // Calls body(plane, first row, step between rows, in_row). A thread goes down a column, since little of an address
+  // changes that way.
+  template <class Body>
+  VF_DEVICE void for_each_column(const Body& body) const {
     constexpr unsigned kColumns = patch_columns(), kPatchRows = kTeamEntries / kColumns;
     const unsigned first_row = rank / T::kLoadLanes / kColumns;
-    if (first_row >= kPatchRows) return;
+    if (first_row >= smaller<unsigned>(kPatchRows, kRows)) return;
 #pragma unroll 1
     for (unsigned in_row = rank / T::kLoadLanes % kColumns; in_row < T::kRowCells; in_row += kColumns)
 #pragma unroll 1
-      for (unsigned plane = 0; plane < T::kEntries / T::kPlaneCells; ++plane)
-#pragma unroll 3
-        for (unsigned row = first_row; row < kRows; row += kPatchRows)
-#pragma unroll
-          for (int j = 0; j < kThreadChunks; ++j) {
-            const int chunk = rank % T::kLoadLanes + j * T::kLoadLanes;
-            const unsigned to = tile + T::cell_at(plane * kRows + row, in_row, chunk) * kCellBytes;
-            for_each_load(plane, row, in_row, chunk, [&](int load, const char* from, bool inside) {
-              start_copy<kLoadBytes>(to + load * kLoadBytes, from, inside);
-            });
-          }
+      for (unsigned plane = 0; plane < kPlanes; ++plane) body(plane, first_row, kPatchRows, in_row);
   }
 
+  VF_DEVICE void fill_by_copies() const {
+    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_step, unsigned in_row) {
+#pragma unroll 3
+      for (unsigned row = first_row; row < kRows; row += row_step)
+#pragma unroll
+        for (int j = 0; j < kThreadChunks; ++j) {
+          if (!owns(plane, own_chunk(j))) continue;
+          const unsigned to = tile + T::cell_at(plane * kRows + row, in_row, own_chunk(j)) * kCellBytes;
+#pragma unroll
+          for (int i = 0; i < kLoadsPerCell; ++i) {
+            const Position at = position(plane, row, in_row, own_chunk(j), i);
+            start_copy<kLoadBytes>(to + i * kLoadBytes, address(at), at.inside);
+          }
+        }
+    });
+  }
+
+  // Every cell has an owner, so each thread awaits room in some piece.
   template <class Writer>
-  VF_DEVICE void fill(unsigned tile, const Writer& ring) const {
-    if constexpr (T::kCopied) ring.await_room(), fill_by_copies(tile, ring.rank);
-    else fill_through_registers(tile, ring);
+  VF_DEVICE void fill(const Writer& ring) const {
+    bool any = Piece::kIsWhole;
+#pragma unroll
+    for (int j = 0; j < kThreadChunks; ++j) any |= owns_any(own_chunk(j));
+    if (!any) return;
+    if constexpr (T::kCopied) ring.await_room(), fill_by_copies();
+    else fill_through_registers(ring);
+  }
+
+  // A thread comes back to the cells that it copied, so it waits for no other.
+  VF_DEVICE void apply_steps(const Tensor* operand_tensors) const {
+#pragma unroll 1
+    for (int j = 0; j < kThreadChunks; ++j) {
+      const int chunk = own_chunk(j);
+      if (!owns_any(chunk)) continue;
+      const Position first = position(0, 0, 0, chunk);
+      float operands[T::kCellChannels][Piece::kOperands + 1];
+#pragma unroll
+      for (int i = 0; i < T::kCellChannels; ++i)
+        Piece::read_operands(operand_tensors, origin.sample, first.channel - kFirstChannel + i, first.has_channel, operands[i]);
+      finish_copies();
+
+      for_each_column([&](unsigned plane, unsigned first_row, unsigned row_step, unsigned in_row) {
+        if (!owns(plane, chunk)) return;
+        const auto cell_in = [&](unsigned row) { return T::cell_at(plane * kRows + row, in_row, chunk); };
+        Cell next = load_shared<Cell>(tile + cell_in(first_row) * kCellBytes);
+#pragma unroll 1
+        for (unsigned row = first_row; row < kRows; row += row_step) {
+          const Cell cell = next;
+          next = load_shared<Cell>(tile + cell_in(row + row_step < kRows ? row + row_step : row) * kCellBytes);
+          float values[T::kCellChannels];
+#pragma unroll
+          for (int i = 0; i < T::kCellChannels; ++i) values[i] = Piece::apply(unpack<Element>(cell, i), operands[i]);
+          store<true>(cell_in(row), pack<Element>(values), position(plane, row, in_row, chunk).inside);
+        }
+      });
+    }
+  }
+};
+
+// `tensor` is the first piece's. The prologue's others lie in `further`.
+template <class T, class Writer>
+struct TileLoader {
+  using Prologue = typename T::Prologue;
+
+  const Writer& ring;
+  unsigned tile;
+  const Extent& extent;
+  Origin origin;
+  const Tensor& tensor;
+  const Tensor* further = nullptr;
+
+  template <class Piece>
+  VF_DEVICE PieceLoader<T, Writer::kTeamThreads, Piece> loader_of(Piece) const {
+    return {Piece::kSlot ? further[Piece::kSlot - 1] : tensor, extent, origin, tile, unsigned(ring.rank)};
+  }
+
+  VF_DEVICE void fill() const {
+    Prologue::for_each_piece([&](auto piece) { loader_of(piece).fill(ring); });
+  }
+
+  VF_DEVICE void apply_steps() const {
+    if constexpr (Prologue::kHasSteps && !T::kCopied) ring.sync_team();
+    Prologue::for_each_piece([&](auto piece) {
+      if constexpr (piece.kHasSteps) loader_of(piece).apply_steps(further + piece.kSlot);
+    });
   }
 };
 

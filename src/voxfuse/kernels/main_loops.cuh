@@ -110,7 +110,6 @@ struct MmaSyncLoop {
         mma<typename G::Element>(sums.at[m_tile][phase] + 4 * i, sites, columns[i]);
       }
     });
-    sync_warp();
   }
 };
 

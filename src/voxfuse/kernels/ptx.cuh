@@ -131,9 +131,14 @@ VF_DEVICE void store_shared(unsigned to, float value, bool wanted) {
   asm volatile(VF_IF("%0", "st.shared.f32 [%1], %2") ::"r"(int(wanted)), "r"(to), "f"(value));
 }
 
-VF_DEVICE float load_shared(unsigned from) {
-  float value;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from));
+template <class T = float>
+VF_DEVICE T load_shared(unsigned from) {
+  T value;
+  if constexpr (kSame<T, float>)
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from));
+  else
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3]) : "r"(from));
   return value;
 }
 

@@ -21,7 +21,7 @@ struct Ring {
   static VF_DEVICE void init() {
     for (int i = 0; i < G::kStages; ++i) {
       init_barrier(Ring{i}.filled(), kTeamThreads);
-      init_barrier(Ring{i}.drained(), G::kConsumers * kWarpgroup / kWarp);
+      init_barrier(Ring{i}.drained(), G::kConsumers * kWarpgroup);
     }
     init_barrier(resident_filled(), G::kConsumers * kWarpgroup);
     publish_shared();
@@ -41,10 +41,16 @@ struct Ring {
 
 template <class G>
 struct RingWriter : Ring<G> {
-  int turns_to_wait, rank;
+  static constexpr int kFirstTeamBarrier = 12;
+  int team, turns_to_wait, rank;
 
   VF_DEVICE explicit RingWriter(unsigned thread)
-      : turns_to_wait(uniform(thread / Ring<G>::kTeamThreads)), rank(thread % Ring<G>::kTeamThreads) {}
+      : team(uniform(thread / Ring<G>::kTeamThreads)), turns_to_wait(team), rank(thread % Ring<G>::kTeamThreads) {}
+
+  VF_DEVICE void sync_team() const {
+    sync_warp();  // pieces may have split the warp
+    sync_named(kFirstTeamBarrier + team, Ring<G>::kTeamThreads);
+  }
 
   // Returns once the consumers have left the stage. It may be called again.
   VF_DEVICE void await_room() const { wait_phase(this->drained(), this->parity ^ 1); }
@@ -69,7 +75,7 @@ struct RingReader : Ring<G> {
   VF_DEVICE void read(const Use& use) {
     wait_phase(this->filled(), this->parity);
     use();
-    arrive(this->drained(), thread_index() % kWarp == 0);
+    arrive(this->drained());
     this->advance();
   }
 };

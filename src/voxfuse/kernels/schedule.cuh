@@ -13,11 +13,14 @@ struct Sizes {
   long long workers;      // blocks that share a part
 };
 
-// Tensors are the input, the weight, a workspace, then those that the kernel adds.
+// Tensors are the input, the weight, a workspace, those that the kernel adds, then the rest of the prologue's.
 template <int Tensors>
 struct Arguments {
   Sizes sizes;
   Tensor tensors[Tensors];
+
+  template <class Tile>
+  VF_DEVICE const Tensor* further() const { return tensors + Tensors - Tile::Prologue::kFurtherTensors; }
 };
 constexpr int kInput = 0, kWeight = 1, kWorkspace = 2;
 

@@ -191,7 +191,6 @@ struct GradientSums {
     const unsigned last_unit = first_unit(G::kWarpTiles - 1) - (G::kWgmma ? first_m_tile % 4 * G::kTileUnits : 0);
     if (!G::kSkipsTiles || last_unit < G::kUnits) add_tiles<G::kWarpTiles>(stage);
     else if constexpr (G::kSkipsTiles) add_tiles<G::kWarpTiles - 1>(stage);
-    sync_warp();
   }
 
   // Into this warp's share of the workspace, [share][tap][input of the group][output].
@@ -229,7 +228,7 @@ struct GradientSums {
 
 template <class G, int Tensors>
 VF_DEVICE void load_bricks(const Arguments<Tensors>& arguments, int thread) {
-  constexpr int kTeam = Ring<G>::kTeamThreads;
+  using Input = typename G::Input;
   const Sizes& sizes = arguments.sizes;
   const GradientPart<G> part;
   RingWriter<G> ring(thread);
@@ -238,10 +237,13 @@ VF_DEVICE void load_bricks(const Arguments<Tensors>& arguments, int thread) {
       return Origin{item.sample, part.bundle, slice, item.first_plane, item.site_row, item.site_column};
     };
     ring.write([&] {
-      TileLoader<typename G::Input, kTeam>{arguments.tensors[kInput], sizes.input, origin(part.input_slice)}
-          .fill(ring.data(), ring);
-      TileLoader<typename G::Gradient, kTeam>{arguments.tensors[kOutputGradient], sizes.output, origin(part.gradient_slice)}
-          .fill(ring.data() + G::Input::kTileBytes, ring);
+      const TileLoader<Input, RingWriter<G>> input{
+          ring, ring.data(), sizes.input, origin(part.input_slice), arguments.tensors[kInput], arguments.template further<Input>()};
+      const TileLoader<typename G::Gradient, RingWriter<G>> gradient{
+          ring, ring.data() + Input::kTileBytes, sizes.output, origin(part.gradient_slice), arguments.tensors[kOutputGradient]};
+      input.fill();
+      gradient.fill();
+      input.apply_steps();
     });
   });
 }

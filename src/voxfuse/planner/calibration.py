@@ -9,21 +9,19 @@ START = 11000.0
 ITEM = 70.5
 SUMMARY = 782.0  # for each channel of a thread, at the end of an item
 STAGED_RUN = 6.14  # for each run that a warp copies out
-OWN_WRITES = 0.0162  # the share of its writes' time that a warpgroup waits
 HANDOVER = 176.0  # from a stage's last product to the next one's first, in one warpgroup
 LOAD_LATENCY = 1200.0
 BATCH_LATENCY = 1230.0  # of each further batch of loads
 LOAD = 16.9  # for each load in a batch
 COPY_LATENCY = 1340.0
-OPERAND_LATENCY = 1860.0
+OPERAND_LATENCY = 300.0  # what the main loop does not hide
 
 TENSOR = 0.782  # for each cycle that the tensor cores would take at their peak
 SHARED = 0.972  # for each 128 bytes that a product reads
 LINE = 0.528  # for each line of L1 or shared memory that a load or a store touches
 ISSUE = 0.936  # for each instruction of one of a scheduler's warps
 CONSUMER_INSTRUCTION = 1.6  # as one warp sees it
-LOADER_INSTRUCTION = 0.0265
-STEP_INSTRUCTIONS = 1.89
+PROLOGUE_INSTRUCTION = 2.0  # the same, of a warp that loads
 
 # Of L2, while all multiprocessors ask.
 READ_SECTOR = 1.27

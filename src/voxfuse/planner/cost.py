@@ -28,7 +28,12 @@ def _fill_cycles(tile: Tile, teams: int) -> float:
     waiting = (
         fit.COPY_LATENCY if tile.copied else fit.LOAD_LATENCY + (batches - 1) * fit.BATCH_LATENCY + fit.LOAD * loads
     )
-    return waiting + fit.LOADER_INSTRUCTION * tile.fill_instructions(teams)
+    return waiting + fit.PROLOGUE_INSTRUCTION * tile.step_instructions(teams)
+
+
+def _loading_instructions(tile: Tile, teams: int) -> float:
+    """That one scheduler issues for each tile."""
+    return (tile.fill_instructions(teams) + tile.step_instructions(teams)) / teams
 
 
 def _reading_cycles(tile: Tile, layout: Layout, gpu: Gpu, shared_bytes: int) -> float:
@@ -67,7 +72,7 @@ def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilo
     streamed = 0 if kernel.resident_weights else kernel.slice_weight_bytes
 
     moves = tiles * product.phases * product.width / 2 * (1 + tile.slices * (tile.terms - 1))
-    finishing = fit.STEP_INSTRUCTIONS + planes * epilogue.instructions + moves
+    finishing = planes * epilogue.instructions + moves
     issuing = products * (3 if gpu.main_loop == "wgmma" else 2 + product.width / 8 * (1 + 1 / tiles))
     lines = tile.slices * (tile.fill_lines(problem.input) + streamed / LINE_BYTES) + consumers * planes * (
         traffic.global_lines + 2 * epilogue.scratch_bytes / LINE_BYTES
@@ -80,10 +85,10 @@ def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilo
         + fit.WRITTEN_SECTOR * traffic.sectors
         + fit.PARTIAL_SECTOR * traffic.partial_sectors
     )
-    waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.OWN_WRITES * writing
-    waiting = tile.slices * fit.HANDOVER + planes * (waiting + fit.STAGED_RUN * epilogue.staged_runs)
+    waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.STAGED_RUN * epilogue.staged_runs
+    waiting = tile.slices * fit.HANDOVER + planes * waiting
     multiplying = max(consumers * products * tensor, consumers * products * shared + fit.LINE * lines)
-    instructions = consumers * (finishing + issuing) + tile.slices * tile.fill_instructions(teams) / teams
+    instructions = consumers * (finishing + issuing) + tile.slices * _loading_instructions(tile, teams)
     return overlapped(
         fit.OVERLAP,
         overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
@@ -121,7 +126,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, ep
     run_planes = _best_runs(planes, unit, product.planes_per_step, lead_steps, tiles, room)
     runs = ceil_div(planes, run_planes)
     items, item_steps = tiles * runs, ceil_div(run_planes, product.planes_per_step) + lead_steps
-    if not product.depth.gathered:
+    if not product.depth.gathered and tile.prologue.edges[0] == "Zeros":
         item_steps = min(item_steps, problem.input.size[0] + 1)  # steps on padding multiply nothing
 
     weight_sectors = kernel.resident_weights * tile.slices * kernel.slice_weight_bytes / SECTOR_BYTES
@@ -159,7 +164,7 @@ def _brick_cycles(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -
 
     sides = (tile, problem.input), (gradient, problem.gradient)
     lines = sum(side.fill_lines(layout) for side, layout in sides)
-    loading = sum(side.fill_instructions(teams) for side, _ in sides) / teams
+    loading = sum(_loading_instructions(side, teams) for side, _ in sides)
     busiest = max(steps(tile) * multiplying, fit.TRANSPOSED_READ * steps(tile) * reads + fit.LINE * lines)
     return overlapped(
         fit.OVERLAP,

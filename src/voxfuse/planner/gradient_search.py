@@ -13,6 +13,7 @@ from voxfuse.planner.problems import GradientProblem, Schedule
 from voxfuse.planner.search import REUSE_ALLOWANCE
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
+    BUNDLE_WIDTHS,
     CELL_BYTES,
     Axis,
     Tile,
@@ -46,10 +47,10 @@ def _for_transposed_reads(tile: Tile) -> Tile:
     return replace(tile, load_lanes=gcd(tile.load_lanes, 2), skew=4) if tile.element == "float32" else tile
 
 
-def _row_choices(rows: Axis) -> Iterator[tuple[Axis, Axis]]:
+def _row_choices(rows: Axis, edge: str) -> Iterator[tuple[Axis, Axis]]:
     """For the input and for the gradient. Row taps shift one or the other."""
     yield rows, Axis()
-    if rows.kernel > 1 and rows.stride == rows.dilation == 1 and not rows.gathered:
+    if rows.kernel > 1 and rows.stride == rows.dilation == 1 and not rows.gathered and edge == "Zeros":
         yield Axis(), replace(rows, transposed=True)
 
 
@@ -57,13 +58,15 @@ def _tile_pairs(problem: GradientProblem, last_resort: bool) -> Iterator[tuple[i
     convolution, element, common = problem.convolution, problem.input.element_bytes, (problem.terms, problem.index)
     gatherings = [(rows and columns, rows, columns) for rows, columns in gather_choices(convolution)]
     for gathered, bundled in combinations(
-        [(True,) * 3] if last_resort else gatherings, bundle_choices(convolution, (8, 16))
+        [(True,) * 3] if last_resort else gatherings, bundle_choices(convolution, BUNDLE_WIDTHS[:2])
     ):
         planes, rows, columns = axes_of(convolution, gathered)
         inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs
         cells = ceil_div(prod(axis.gathered_taps for axis in (planes, rows, columns)) * inputs * element, CELL_BYTES)
         for (input_rows, gradient_rows), chunks, channels in combinations(
-            _row_choices(rows), even_shares(cells, (2, 4, 8)), even_shares(outputs, (16, 32, 64, 128), 8)
+            _row_choices(rows, problem.input.prologue.edges[1]),
+            even_shares(cells, (2, 4, 8)),
+            even_shares(outputs, (16, 32, 64, 128), 8),
         ):
             tile = tile_over(problem.input, (planes, input_rows, columns), inputs, chunks, *common)
             gradient = tile_over(
@@ -83,6 +86,7 @@ def _sharings(tile: Tile, gradient: Tile, gpu: Gpu) -> Iterator[Sharing]:
     for main_loop, shapes in loops.items():
         for consumers, unit_warps in shapes:
             splits = gpu.register_splits(consumers)
+            splits = tuple(split for split in splits if tile.largest_batch(split.loader) > 0 or not tile.copied)
             for registers in splits[-1:] if tile.copied and gradient.copied else splits[: 1 + (consumers < 3)]:
                 free = registers.consumer - _CONSUMER_BASE_REGISTERS
                 if main_loop == "wgmma":

@@ -7,15 +7,9 @@ from math import ceil, gcd
 from voxfuse.layout import CHANNEL, COLUMN, ROW, VECTOR_BYTES, Layout
 from voxfuse.planner.gpu import LINE_BYTES, SECTOR_BYTES, WARPGROUP
 from voxfuse.planner.problems import RegionProblem
+from voxfuse.planner.steps import instructions_of
 from voxfuse.planner.tile import round_up
-from voxfuse.region import Output, Triple
-
-# Instructions for one value. Operations that are not listed take one.
-_INSTRUCTIONS = {
-    "convolution": 0, "operand": 0, "constant": 0, "Negate": 0, "Abs": 0, "channels": 2.5,
-    "Divide": 2, "Reciprocal": 6, "Sqrt": 8, "Rsqrt": 4, "Exp": 2, "Sigmoid": 5,
-    "Expm1": 22, "Log": 22, "Log1p": 28, "Erf": 24, "Tanh": 16, "Power": 60, "Remainder": 60,
-}  # fmt: skip
+from voxfuse.region import ELEMENT_BYTES, Output, Triple
 
 
 @dataclass(frozen=True)
@@ -130,7 +124,12 @@ class Epilogue:
             if output and output.window:
                 total += fragment.values(port.wide) // output.window[1] // min(output.window[2], fragment.columns) + 6
             elif port.kind == "VolumeOperand":
-                total += fragment.values(port.wide)
+                total += (
+                    fragment.values(port.wide)
+                    * max(ELEMENT_BYTES[port.dtype], 4 // (port.run_columns * port.run_channels))
+                    // 4
+                    + 4
+                )
             elif port.kind in ("Store", "StagedStore"):
                 total += 12
             else:
@@ -142,7 +141,7 @@ class Epilogue:
         problem, fragment = self.problem, self.fragment
         total = 11.0 * self.staged_runs
         for step, wide in zip(problem.region.steps, problem.wide_steps, strict=True):
-            total += _INSTRUCTIONS.get(step.operation, 1) * fragment.values(wide or step.operation == "channels")
+            total += instructions_of(step) * fragment.values(wide or step.operation == "channels")
         for port in self.ports:
             per_access = {"ChannelOperand": 0, "Pool": 1, "Summarise": 3}.get(port.kind, 4)
             total += per_access * fragment.values(port.wide) / (port.run_columns * port.run_channels)

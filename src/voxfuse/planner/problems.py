@@ -10,7 +10,7 @@ from voxfuse.region import Convolution, Region, Triple
 
 
 def _index_type(layouts: Iterable[Layout]) -> str:
-    return "int32" if all(layout.span < 2**31 for layout in layouts) else "int64"
+    return "int32" if all(tensor.span < 2**31 for layout in layouts for tensor in layout.tensors) else "int64"
 
 
 @dataclass(frozen=True)

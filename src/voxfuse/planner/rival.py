@@ -9,7 +9,7 @@ from math import prod
 from voxfuse.layout import CHANNEL, VECTOR_BYTES, Layout
 from voxfuse.planner.cost import overlapped
 from voxfuse.planner.gpu import LAUNCH_SECONDS, Gpu
-from voxfuse.planner.problems import GradientProblem, RegionProblem, Schedule
+from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.planner.tile import round_up
 from voxfuse.region import Convolution
 
@@ -49,8 +49,8 @@ def _padded_flops(problem: RegionProblem) -> float:
 
 
 def _transposing_bytes(*layouts: Layout) -> int:
-    """cuDNN's tensor-core kernels read channels-last only."""
-    return sum(2 * layout.bytes for layout in layouts if layout.strides[CHANNEL] > 1)
+    """cuDNN's tensor-core kernels read dense channels-last tensors only."""
+    return sum(2 * layout.bytes for layout in layouts if layout.strides[CHANNEL] > 1 or not layout.is_dense)
 
 
 def _passes(convolution: Convolution, layout: Layout) -> int:
@@ -85,8 +85,9 @@ def _gradient_seconds(problem: GradientProblem, gpu: Gpu) -> float:
     return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
-def reason_to_decline(problem: RegionProblem | GradientProblem, schedule: Schedule, gpu: Gpu) -> str | None:
+def reason_to_decline(problem: RegionProblem | GradientProblem, seconds: float, gpu: Gpu) -> str | None:
+    """`seconds` is our estimate, less any pass that PyTorch would need to write out the input."""
     theirs = _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _gradient_seconds(problem, gpu)
-    if schedule.seconds * gpu.margin < theirs:
+    if seconds * gpu.margin < theirs:
         return None
-    return f"no clear gain on cuDNN (estimates: ours {schedule.seconds * 1e3:.3g} ms, PyTorch {theirs * 1e3:.3g} ms)"
+    return f"no clear gain on cuDNN (estimates: ours {seconds * 1e3:.3g} ms, PyTorch {theirs * 1e3:.3g} ms)"

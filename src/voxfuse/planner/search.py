@@ -14,6 +14,7 @@ from voxfuse.planner.ports import Epilogue
 from voxfuse.planner.problems import RegionProblem, Schedule
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
+    BUNDLE_WIDTHS,
     CELL_BYTES,
     Axis,
     Tile,
@@ -58,7 +59,7 @@ def _products(problem: RegionProblem, last_resort: bool) -> Iterator[Product]:
     gatherings = [(depth, *rest) for depth in depths for rest in gather_choices(convolution)]
     for gathered, bundled in combinations(
         [(True, True, True)] if last_resort else gatherings,
-        [convolution.groups] if one_part else bundle_choices(convolution, (8, 16, 32)),
+        [convolution.groups] if one_part else bundle_choices(convolution, BUNDLE_WIDTHS),
     ):
         depth, rows, columns = axes_of(convolution, gathered)
         inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs

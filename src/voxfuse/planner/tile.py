@@ -1,16 +1,22 @@
 """A tile in shared memory and the loads that fill it. Mirrors tile.cuh, which explains the words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import gcd
 
 from voxfuse.layout import CHANNEL, COLUMN, Layout
 from voxfuse.planner.gpu import LINE_BYTES, SECTOR_BYTES, WARP, WARPGROUP
-from voxfuse.region import ELEMENT_BYTES, Convolution
+from voxfuse.planner.steps import instructions_of
+from voxfuse.region import ELEMENT_BYTES, NO_PROLOGUE, Convolution, Prologue
 
 CELL_BYTES = 16
 BARRIER_BYTES = 256
+BUNDLE_WIDTHS = (8, 16, 32)
+MOST_PIECES = 4  # each has its own copy of the loader
+MOST_OPERANDS = 4  # of a piece, which the loader holds in registers
 _LOADER_BASE_REGISTERS = 40
+_STEP_REGISTERS = 16
 _MOST_STAGES = 6
 _LEFT_TO_L1 = 64 * 1024
 
@@ -92,6 +98,7 @@ class Tile:
     load_lanes: int
     skew: int
     copied: bool
+    prologue: Prologue = NO_PROLOGUE
     chunks_in_rows: bool = False
     site_planes: int = 1
     site_rows: int = 1
@@ -143,6 +150,10 @@ class Tile:
 
     def largest_batch(self, registers: int) -> int:
         """Of entries that a thread has in flight. Copies take no registers."""
+        if self.prologue.has_steps:
+            operands = max(len(piece.operands) for piece in self.prologue.pieces)
+            if registers < _LOADER_BASE_REGISTERS + _STEP_REGISTERS + operands * self.cell_channels:
+                return 0
         return (
             WARPGROUP * self.entries
             if self.copied
@@ -165,6 +176,17 @@ class Tile:
         per_entry += self.chunks // self.load_lanes * (self.loads_per_cell * per_load + rounding + 2)
         return 40 + round_up(self.entries_per_thread(teams), self.load_batch) * per_entry
 
+    def step_instructions(self, teams: int) -> float:
+        """That each thread of a team issues for the prologue's steps."""
+        pieces = [piece for piece in self.prologue.pieces if piece.has_steps]
+        if not pieces:
+            return 0
+        per_value = max(sum(map(instructions_of, piece.steps)) for piece in pieces) + 1.5 * self.terms**2
+        share = len(pieces) / len(self.prologue.pieces)
+        setting_up = 40 + 3 * self.cell_channels * max(len(piece.operands) for piece in pieces)
+        cells = self.entries_per_thread(teams) * (16 + self.cell_channels * per_value)
+        return share * self.chunks / self.load_lanes * (setting_up + cells)
+
     def fill_lines(self, layout: Layout) -> float:
         """Of L1 and shared memory, that one fill touches."""
         load_bytes = CELL_BYTES // self.loads_per_cell
@@ -174,7 +196,9 @@ class Tile:
         spanned = max(entries, min(self.row_cells, entries * self.strands))
         per_load = min(entries, entries / self.row_cells + spanned * spacing / LINE_BYTES) + 0.5
         warp_cells = self.entries * self.chunks / WARP
-        return warp_cells * (self.loads_per_cell * per_load + 4 * self.terms * (not self.copied))
+        return warp_cells * (
+            self.loads_per_cell * per_load + 4 * self.terms * (not self.copied) + 8 * self.prologue.has_steps
+        )
 
     def requested_lines(self, layout: Layout) -> float:
         """That one fill brings into L1."""
@@ -208,9 +232,8 @@ def tile_over(
     load_channels = gcd(layout.vector_length(CHANNEL), bundle_channels)
     lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and bundle_channels > cell_channels else 1
     channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes == 2 and load_channels > 1
-    return Tile(
-        layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, load_channels, lanes, skew, copied
-    )
+    loads = load_channels, lanes, skew, copied
+    return Tile(layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, *loads, layout.prologue)
 
 
 def stage_count(room: int, stage_bytes: int) -> int:
@@ -227,6 +250,13 @@ def bundle_choices(convolution: Convolution, widths: tuple[int, ...]) -> list[in
     """Narrow groups are bundled until they fill the matrix units, at the price of zeros off the diagonal."""
     narrowest = min(convolution.group_inputs, convolution.group_outputs)
     return sorted({max(1, min(convolution.groups, width // narrowest)) for width in widths})
+
+
+def fills_cells(convolution: Convolution, dtype: str, piece_channels: Sequence[int] = ()) -> bool:
+    """Whether, under any plan, all of a cell comes from one position of one piece."""
+    bundles = [groups * convolution.group_inputs for groups in bundle_choices(convolution, BUNDLE_WIDTHS)]
+    counts = (convolution.in_channels, *bundles, *piece_channels)
+    return all(channels * ELEMENT_BYTES[dtype] % CELL_BYTES == 0 for channels in counts)
 
 
 def gather_choices(convolution: Convolution) -> list[tuple[bool, bool]]:

@@ -78,8 +78,9 @@ void store_shared(unsigned to, const T& value, bool wanted) {
   if (wanted) emulator::write_shared(to, &value, sizeof value);
 }
 
-inline float load_shared(unsigned from) {
-  float value;
+template <class T = float>
+T load_shared(unsigned from) {
+  T value;
   emulator::read_shared(&value, from, sizeof value);
   return value;
 }
