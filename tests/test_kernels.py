@@ -147,15 +147,15 @@ def test_weight_gradient(device, seed):
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
 
 
-def random_piece(random, start, shape, upsampling, dtype, device):
+def random_piece(random, shape, upsampling, dtype, device):
     """A piece, its tensors and its value. Its steps do not keep zero, so padding that goes through them shows."""
     tensors = [scattered(random, [n // f for n, f in zip(shape, (1, 1, *upsampling), strict=True)], dtype, device)]
-    exact, piece = tensors[0].cpu().double(), Piece(start, upsampling)
+    exact, piece = tensors[0].cpu().double(), Piece(upsampling)
     if random.random() < 0.7:
         shapes = (shape[0], shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
         tensors += [scattered(random, each, random.choice([dtype, torch.float32]), device) for each in shapes]
         steps = Step("operand"), Step("Multiply", (0, 1)), Step("operand"), Step("Add", (2, 3)), Step("Sigmoid", (4,))
-        piece = Piece(start, upsampling, (Step("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
+        piece = Piece(upsampling, (Step("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
         exact = torch.sigmoid(exact * tensors[1].cpu() + tensors[2].cpu())
     for axis, factor in enumerate(upsampling, 2):
         exact = exact.repeat_interleave(factor, axis)
@@ -166,12 +166,11 @@ def random_prologue(random, dtype, device):
     """A prologue, its tensors and the input that they make before the padding."""
     rows, columns = (24, 72) if device.type == "cuda" else (12, 18)
     shape = [random.randint(1, 2), random.choice([8, 16, 24]), 0, random.choice([6, rows]), random.choice([6, columns])]
-    shape[2], axis, start, parts = random.choice([4, 6]), random.choice([1, 2]), 0, []
+    shape[2], axis, parts = random.choice([4, 6]), random.choice([1, 2]), []
     for _ in range(random.randint(1, 3)):
         shape[axis] = random.choice([8, 16, 32] if axis == 1 else [2, 4])
         upsampling = (random.choice([1, 1, 2]), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2, 3]))
-        parts.append(random_piece(random, start, shape, upsampling, dtype, device))
-        start += shape[axis]
+        parts.append(random_piece(random, shape, upsampling, dtype, device))
     pieces, tensors, values = zip(*parts, strict=True)
     edges = tuple(random.choice(["Zeros", "Zeros", "Replicate", "Reflect"]) for _ in range(3))
     return Prologue(pieces, axis, edges), [tensor for each in tensors for tensor in each], torch.cat(values, axis)

@@ -1,12 +1,13 @@
 """What comes before a convolution: right in any order, and read in place where the docs say so."""
 
+import copy
 from functools import partial
 from random import Random
 
 import pytest
 import torch
 from networks import Decoder, UNet
-from support import assert_matches_float64, seeds, through_inductor
+from support import assert_matches_float64, relative_error, seeds, through_inductor
 from torch import nn
 from torch.nn import functional
 
@@ -114,3 +115,28 @@ def test_the_gradient_of_trilinear_upsampling(device, launches, full_float32, ar
     model = nn.Sequential(nn.Conv3d(2, 8, 1), nn.Upsample(mode="trilinear", **arguments)).to(device)
     assert_matches_float64(model, [torch.randn(2, 2, 4, 5, 6, device=device)])
     assert len(launches) == 3
+
+
+@pytest.mark.parametrize("mode", ["replicate", "reflect"])
+def test_prologues_hold_for_changing_sizes(device, launches, full_float32, mode):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv3d(8, 4, 3, padding=(0, 1, 2), padding_mode=mode)
+
+        def forward(self, x, cache):
+            if cache == "empty":
+                return x
+            return self.convolution(torch.cat([cache, functional.interpolate(x, scale_factor=(1, 2, 2))], 2))
+
+    model, graphs = Cached().to(device), torch._dynamo.utils.counters["stats"]
+    exact, _ = copy.deepcopy(model).double(), graphs.clear()
+    voxfuse.optimize(model)
+    for cached, planes, rows, columns in [(2, 3, 4, 5), (3, 4, 5, 7), (5, 2, 3, 9)]:
+        x, cache = torch.randn(1, 8, planes, rows, columns), torch.randn(1, 8, cached, 2 * rows, 2 * columns)
+        inputs = x.to(device), cache.to(device)
+        with torch.no_grad():
+            assert relative_error(model(*inputs), exact(*(tensor.double() for tensor in inputs))) < 1e-5
+    assert graphs["unique_graphs"] == 2
+    assert len(launches) == 3
+    assert all(mode.title() in p.source and "Piece<1, 1, " in p.source for p in launches)

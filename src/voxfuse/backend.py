@@ -19,10 +19,13 @@ from voxfuse.graph.nodes import hint, results_of, value
 from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
+from voxfuse.graph.workarounds import trace_tensors_compared_with_strings
 from voxfuse.inductor import compile_with_inductor
 from voxfuse.ops import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
+
+trace_tensors_compared_with_strings(backends=("voxfuse", "compile_graph", "plan_only"))
 
 
 def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from math import gcd, prod
 
 from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, ELEMENT_BYTES, NO_PROLOGUE, Order, Prologue, Triple, triple
@@ -14,6 +15,13 @@ _LONGEST_AXIS = 2**30  # coordinates are 32-bit, halo included
 
 def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
     return tuple(prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
+def _piece_shapes(prologue: Prologue, sources: Sequence["Layout"]) -> list[list[int]]:
+    return [
+        [n * factor for n, factor in zip(sources[slot].shape, (1, 1, *piece.upsampling), strict=True)]
+        for slot, piece in zip(prologue.slots, prologue.pieces, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,9 @@ class Layout:
         """What a prologue makes of its tensors, before the padding."""
         if prologue == NO_PROLOGUE:
             return sources[0]
-        pieces, last = [sources[slot] for slot in prologue.slots], prologue.pieces[-1]
-        shape = [n * factor for n, factor in zip(pieces[-1].shape, (1, 1, *last.upsampling), strict=True)]
-        shape[prologue.axis] += last.start
+        pieces, shapes = [sources[slot] for slot in prologue.slots], _piece_shapes(prologue, sources)
+        shape = shapes[0].copy()
+        shape[prologue.axis] = sum(each[prologue.axis] for each in shapes)
         order = CHANNELS_LAST if all(piece.strides[CHANNEL] == 1 for piece in pieces) else DEFAULT_ORDER
         alignment = gcd(*(piece.vector_length(CHANNEL) * piece.element_bytes for piece in pieces))
         dense = Layout.dense(shape, order, pieces[0].dtype)
@@ -54,6 +62,11 @@ class Layout:
     @property
     def tensors(self) -> tuple["Layout", ...]:
         return self.sources or (self,)
+
+    @property
+    def piece_ends(self) -> list[int]:
+        """Along the joined axis."""
+        return list(accumulate(shape[self.prologue.axis] for shape in _piece_shapes(self.prologue, self.tensors)))
 
     @property
     def is_dense(self) -> bool:

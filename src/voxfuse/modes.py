@@ -15,6 +15,7 @@ from voxfuse.region import ELEMENT_BYTES
 # Few multiprocessors, so that blocks loop over several items even at the sizes that a CPU can emulate.
 EMULATED_GPU = replace(H100, multiprocessors=4)
 DTYPE_NAMES = {getattr(torch, name): name for name in ELEMENT_BYTES}
+_MAIN_LOOP_KEY = os.environ.encodekey("VOXFUSE_MAIN_LOOP")
 
 
 class _Switches(threading.local):
@@ -77,7 +78,8 @@ def _detected_gpu(device: torch.device) -> Gpu:
 
 
 def main_loop_override() -> str | None:
-    return os.environ.get("VOXFUSE_MAIN_LOOP")
+    # Every call asks, and `os.environ.get` takes a microsecond to raise and catch a KeyError.
+    return os.environ["VOXFUSE_MAIN_LOOP"] if _MAIN_LOOP_KEY in os.environ._data else None  # type: ignore[attr-defined]
 
 
 def with_main_loop_override(gpu: Gpu) -> Gpu:

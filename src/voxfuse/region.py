@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -15,6 +15,7 @@ DEFAULT_ORDER: Order = (0, 1, 2, 3, 4)
 CHANNELS_LAST: Order = (0, 2, 3, 4, 1)
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 WHOLE_DEPTH: Triple = (0, 1, 1)
+MOST_PIECES = 4  # of a prologue: each has its own copy of the loader
 
 
 def triple(values: Sequence[int]) -> Triple:
@@ -123,7 +124,6 @@ class Step:
 class Piece:
     """A tensor, upsampled by repetition. Its last step is what is read, and its operands are constant over a volume."""
 
-    start: int = 0  # along the joined axis
     upsampling: Triple = (1, 1, 1)
     steps: tuple[Step, ...] = (Step("input"),)
     operands: tuple[str, ...] = ()  # their dtypes
@@ -149,7 +149,7 @@ class Prologue:
         """Of the pieces among the tensors."""
         return [0, *accumulate(1 + len(piece.operands) for piece in self.pieces[:-1])]
 
-    @property
+    @cached_property
     def has_steps(self) -> bool:
         return any(piece.has_steps for piece in self.pieces)
 
@@ -228,7 +228,7 @@ def _steps(steps: Any) -> tuple[Step, ...]:
 
 
 def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
-    return Prologue(tuple(Piece(*place, _steps(steps), dtypes) for *place, steps, dtypes in pieces), axis, edges)
+    return Prologue(tuple(Piece(factors, _steps(steps), dtypes) for factors, steps, dtypes in pieces), axis, edges)
 
 
 @cache

@@ -1,10 +1,11 @@
 """Checks one workload, then times it beside PyTorch."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from voxfuse.modes import emulate
 
 _LAYOUTS = {"": torch.preserve_format, ", channels-last": torch.channels_last_3d}
 OURS, EAGER = "voxfuse", "eager"
+_untuned_thread = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def moved_to(device: torch.device, inputs: Sequence[Any]) -> list[Any]:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), list(inputs))  # type: ignore[no-any-return]
 
 
-def _inputs_on(device: torch.device, workload: Workload) -> list[Any]:
+def inputs_on(device: torch.device, workload: Workload) -> list[Any]:
     """Small ones for the emulator. A CPU would take seconds to draw the large ones."""
     with device:
         return moved_to(device, workload.inputs(device.type == "cpu"))
@@ -64,7 +66,7 @@ def _in_layout(model: nn.Module, inputs: list[Any], layout: torch.memory_format)
     return copy.deepcopy(model)._apply(convert), tree_map_only(Tensor, convert, inputs)
 
 
-def _cudnn(autotune: bool) -> AbstractContextManager[None]:
+def cudnn(autotune: bool) -> AbstractContextManager[None]:
     """A thread keeps cuDNN's first choice for each shape, autotuned or not."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=torch.backends.cudnn.allow_tf32)
 
@@ -77,28 +79,53 @@ def _run(workload: Workload, model: nn.Module, inputs: list[Any], exact: bool = 
         return [outputs, gradients(list(model.parameters()), outputs)] if workload.trains else [outputs]
 
 
-def _layouts_of_ours(workload: Workload) -> list[str]:
+@dataclass(frozen=True)
+class Contestant:
+    """One way to run a workload."""
+
+    name: str
+    layout: torch.memory_format
+    wrap: Callable[[nn.Module], Any] = lambda model: model
+    compiles: bool = False
+
+    def prepared(self, model: nn.Module, inputs: list[Any]) -> tuple[nn.Module, list[Any]]:
+        twin, twin_inputs = _in_layout(model, inputs, self.layout)
+        return self.wrap(twin), twin_inputs
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        def in_mode() -> Any:
+            with cudnn(autotune=self.name != EAGER), torch.no_grad():
+                return call()
+
+        return _untuned_thread.submit(in_mode).result() if self.name == EAGER else in_mode()
+
+
+def contestants(workload: Workload) -> list[Contestant]:
     """A lone layer's layout is its user's choice. A model is taken as it comes."""
-    return list(_LAYOUTS) if workload.is_layer else [""]
+    found, is_model = [Contestant(EAGER, torch.preserve_format)], not workload.is_layer
+    for suffix, layout in _LAYOUTS.items():
+        found += [Contestant("autotuned" + suffix, layout)]
+        found += [Contestant("torch.compile" + suffix, layout, torch.compile, compiles=True)] * is_model
+        found += [Contestant(OURS + suffix, layout, workload.accelerated, is_model)] * (not is_model or not suffix)
+    return found
 
 
-def _check(workload: Workload, model: nn.Module, inputs: list[Any]) -> Accuracy:
-    """The worst of the outputs and the gradients, in any layout that is timed."""
+def check(
+    workload: Workload, model: nn.Module, inputs: list[Any], ours: Iterable[tuple[nn.Module, list[Any]]]
+) -> Accuracy:
+    """The worst of the outputs and the gradients, of any of our twins of the model."""
     with workload.blamed():
         theirs, found = _run(workload, copy.deepcopy(model), inputs), []
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _run(workload, *widened(model, inputs, workload.exact_dtype), exact=True)
     allowed = tolerance(torch.float16 if workload.trains else theirs[0][0].dtype)
-    for layout in _layouts_of_ours(workload):
-        twin, twin_inputs = _in_layout(model, inputs, _LAYOUTS[layout])
-        for ours, pytorch, wanted in zip(
-            _run(workload, workload.accelerated(twin), twin_inputs), theirs, exact, strict=True
-        ):
-            found.append(Accuracy(relative_error(ours, wanted), relative_error(pytorch, wanted), allowed))
+    for twin in ours:
+        for result, pytorch, wanted in zip(_run(workload, *twin), theirs, exact, strict=True):
+            found.append(Accuracy(relative_error(result, wanted), relative_error(pytorch, wanted), allowed))
     return Accuracy.worst(found)
 
 
-def _step(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[], Any]:
+def step_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[], Any]:
     device = tensors_in(inputs)[0].device
 
     def train() -> None:
@@ -110,30 +137,22 @@ def _step(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable[[
     return train if workload.trains else lambda: model(*inputs)
 
 
+def floor_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> float:
+    with timing.Floor() as floor:
+        outputs = _run(workload, model, inputs)[0]
+    return floor.milliseconds(tensors_in(inputs) + outputs * (not workload.is_layer))
+
+
 def _time(
     workload: Workload, device: torch.device, report: Callable[[str], None]
 ) -> tuple[float, dict[str, timing.Cost]]:
-    model, inputs, costs = workload.model().to(device), _inputs_on(device, workload), {}
-
-    def time(name: str, layout: str, prepare: Callable[[nn.Module], Any], autotune: bool = True) -> None:
-        report(name + layout)
+    model, inputs, costs = workload.model().to(device), inputs_on(device, workload), {}
+    for each in contestants(workload):
+        report(each.name)
         torch.compiler.reset()
-        twin, twin_inputs = _in_layout(model, inputs, _LAYOUTS[layout])
-        with _cudnn(autotune), torch.no_grad():
-            costs[name + layout] = timing.cost_of(_step(workload, prepare(twin), twin_inputs))
-
-    with ThreadPoolExecutor(1) as untuned_thread:
-        untuned_thread.submit(time, EAGER, "", lambda twin: twin, autotune=False).result()
-    for layout in _LAYOUTS:
-        time("autotuned", layout, lambda twin: twin)
-        if not workload.is_layer:
-            time("torch.compile", layout, torch.compile)
-    for layout in _layouts_of_ours(workload):
-        time(OURS, layout, workload.accelerated)
-
-    with timing.Floor() as floor:
-        outputs = _run(workload, model, inputs)[0]
-    return floor.milliseconds(tensors_in(inputs) + outputs * (not workload.is_layer)), costs
+        costs[each.name] = each.run(partial(timing.cost_of, step_of(workload, *each.prepared(model, inputs))))
+    with cudnn(autotune=True):
+        return floor_of(workload, model, inputs), costs
 
 
 def measure(workload: Workload, device: torch.device, report: Callable[[str], None]) -> Result:
@@ -143,9 +162,10 @@ def measure(workload: Workload, device: torch.device, report: Callable[[str], No
     torch.compiler.reset()
     emulated = device.type == "cpu"
     model = randomise((workload.checked_model or workload.model)().to(device))
-    inputs = varied(_inputs_on(device, workload))
-    with emulate() if emulated else _cudnn(autotune=True):
-        accuracy = _check(workload, model, inputs)
+    inputs = varied(inputs_on(device, workload))
+    with emulate() if emulated else cudnn(autotune=True):
+        ours = (each.prepared(model, inputs) for each in contestants(workload) if each.name.startswith(OURS))
+        accuracy = check(workload, model, inputs, ours)
         with torch.no_grad(), workload.autocast(device):
             plan = "" if workload.is_layer else str(explain(model, *inputs))
     if emulated or not accuracy.passed:

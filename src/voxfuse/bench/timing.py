@@ -37,7 +37,8 @@ def cost_of(call: Callable[[], Any]) -> Cost:
     first_call, _ = _wall_seconds(call), _wall_seconds(call)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    repeats = min(100, max(7, int(_SECONDS_TO_SPEND / _wall_seconds(call))))
+    affordable = int(_SECONDS_TO_SPEND / _wall_seconds(call))
+    repeats = min(100, max(7, affordable)) if affordable else 3
     peak = torch.cuda.max_memory_allocated() - before
 
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")

@@ -134,7 +134,7 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
     source = translation_unit(
         name, ["convolve", *sorted(headers), *["reductions"] * kernel.region.reduces_channels], definitions
     )
-    sizes = sizes_of(problem.samples, problem.input.size, problem.size, schedule)
+    sizes = sizes_of(problem.input, problem.size, schedule)
     offsets, scratch_strides = zip(*scratch, strict=True)
     strides = (input.strides, weight.strides, *scratch_strides)
     strides += tuple(layout.strides for layout in (*problem.operands, *problem.outputs, *further))

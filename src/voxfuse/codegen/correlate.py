@@ -42,7 +42,7 @@ def gradient_program(problem: GradientProblem, plan: CorrelatePlan, weight: Layo
     return Program(
         translation_unit("gradient", ["weight_gradient", "operations"], definitions),
         (correlate, add),
-        sizes_of(problem.samples, problem.input.size, problem.gradient.size, schedule),
+        sizes_of(problem.input, problem.gradient.size, schedule),
         (input, weight.strides, (weights, 0, 0, 0, 0), problem.gradient.strides, *further),
         (0,),
         schedule.workers * kernel.worker_bytes,

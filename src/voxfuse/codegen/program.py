@@ -5,10 +5,11 @@ from dataclasses import astuple, dataclass, fields
 
 from voxfuse.codegen.prologue import prologue_members
 from voxfuse.codegen.syntax import CPP_TYPES, block
+from voxfuse.layout import Layout
 from voxfuse.planner.gpu import Registers
 from voxfuse.planner.problems import Schedule
 from voxfuse.planner.tile import Axis, Tile
-from voxfuse.region import Prologue, Triple
+from voxfuse.region import MOST_PIECES, Prologue, Triple
 from voxfuse.runtime.launch import Launch
 
 FIRST_SCRATCH = 2
@@ -29,9 +30,10 @@ class Program:
     workspace_bytes: int
 
 
-def sizes_of(samples: int, input_size: Triple, output_size: Triple, schedule: Schedule) -> tuple[int, ...]:
+def sizes_of(input: Layout, output_size: Triple, schedule: Schedule) -> tuple[int, ...]:
     """The words of `Sizes` in schedule.cuh."""
-    return (samples, *input_size, *output_size, *schedule.tiles, schedule.run_planes, schedule.workers)
+    seams = (*input.piece_ends, *[0] * MOST_PIECES)[: MOST_PIECES - 1]
+    return (input.shape[0], *input.size, *output_size, *seams, *schedule.tiles, schedule.run_planes, schedule.workers)
 
 
 def ring_members(stages: int, load_teams: int, registers: Registers, shared_bytes: int) -> dict[str, Member]:

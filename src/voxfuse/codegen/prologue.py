@@ -20,13 +20,12 @@ def _apply(piece: Piece) -> str:
 def prologue_members(prologue: Prologue) -> list[str]:
     if prologue == NO_PROLOGUE:
         return ["using Prologue = NoPrologue;"]
-    ends = [*(piece.start for piece in prologue.pieces[1:]), "kEndless"]
     lines, types = [], []
-    for piece, slot, end in zip(prologue.pieces, prologue.slots, ends, strict=True):
-        arguments = slot, piece.start, end, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
+    for index, (piece, slot) in enumerate(zip(prologue.pieces, prologue.slots, strict=True)):
+        arguments = index, slot, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
         types.append(f"Piece<{', '.join(map(str, arguments))}>")
         if piece.has_steps:
             members = ["static constexpr bool kHasSteps = true;", _apply(piece)]
-            lines.append(block(f"struct Piece{slot} : {types[-1]}", members, "};"))
-            types[-1] = f"Piece{slot}"
+            lines.append(block(f"struct Piece{index} : {types[-1]}", members, "};"))
+            types[-1] = f"Piece{index}"
     return [*lines, f"using Prologue = voxfuse::Prologue<{', '.join([str(prologue.axis), *prologue.edges, *types])}>;"]

@@ -48,7 +48,7 @@ def _host_function(program: Program, empty: Program, single: Program, plan: Conv
     addresses = [f"data[{slot}]" for slot in range(1, 1 + len(program.strides) - len(scratch))]
     addresses[FIRST_SCRATCH:FIRST_SCRATCH] = scratch
     tensors = [_braced((address, *strides)) + "," for address, strides in zip(addresses, program.strides, strict=True)]
-    extents = [_braced(program.sizes[start : start + 3]) for start in (1, 4, 7)]
+    extents = [_braced(program.sizes[start : start + 3]) for start in (1, 4, 7, 10)]
     parts, items = plan.kernel.product.parts, prod(plan.schedule.tiles)
     lines = [
         f"const long long samples = {samples};",

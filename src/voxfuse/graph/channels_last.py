@@ -4,6 +4,7 @@ It only sets the strides of fake values. Our kernels and Inductor's then write w
 """
 
 import operator
+from collections.abc import Callable
 
 import torch
 from torch._guards import detect_fake_mode
@@ -11,6 +12,7 @@ from torch.fx import Graph, Node
 
 from voxfuse import ops
 from voxfuse.graph.anchors import convolution_of
+from voxfuse.graph.movement import is_movement
 from voxfuse.graph.nodes import (
     Builder,
     aten,
@@ -18,13 +20,14 @@ from voxfuse.graph.nodes import (
     is_channels_last,
     is_tensor,
     named_arguments,
+    packet,
     reads_strides,
     refresh,
     results_of,
     shape,
     value,
 )
-from voxfuse.graph.vocabulary import is_float
+from voxfuse.graph.vocabulary import is_float, read_pointwise
 
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default, ops.convolve, ops.weight_gradient)
 _FEWEST_CHANNELS = 8
@@ -57,14 +60,18 @@ def _can_refresh(node: Node) -> bool:
     return is_operator and not node.meta.get("unbacked_bindings")
 
 
-def _before_convolutions(graph: Graph) -> set[Node]:
+def _before_convolutions(graph: Graph, passes: Callable[[Node], bool]) -> set[Node]:
     found = set[Node]()
     for node in reversed(graph.nodes):
         if _is_convolution(node):
             found.update(_activations(node))
-        elif node in found:
+        elif node in found and passes(node):
             found.update(node.all_input_nodes)
     return found
+
+
+def _keeps_axes(node: Node) -> bool:
+    return bool(read_pointwise(node)) or is_movement(node) or packet(node) in (aten.clone, aten.slice)
 
 
 def _convert(node: Node, visible: list[int]) -> Node:
@@ -83,7 +90,9 @@ def prefer_channels_last(graph: Graph) -> None:
     visible = graph.output_node().meta.get("user_visible_output_idxs", range(len(results)))
     saved = {result for index, result in enumerate(results) if index not in visible}
     read = {activation for node in filter(_is_convolution, graph.nodes) for activation in _activations(node)}
-    upstream, following, changed = _before_convolutions(graph), set[Node](), set[Node]()
+    upstream, following, changed = _before_convolutions(graph, lambda _: True), set[Node](), set[Node]()
+    # Elsewhere, as after a permute, the second axis may not be the channels.
+    feeding = {node for node in _before_convolutions(graph, _keeps_axes) if packet(node) is not aten.expand}
     fake_mode = detect_fake_mode([value(node) for node in read])
 
     for node in list(graph.nodes) if read and not reads_strides(graph) else ():
@@ -98,15 +107,14 @@ def prefer_channels_last(graph: Graph) -> None:
                 changed.add(node)
         elif not following.isdisjoint(node.all_input_nodes) and node.target is not ops.weight_gradient:
             following.add(node)
-            if not changed.isdisjoint(node.all_input_nodes) and _can_refresh(node):
+            reorders = node.target is aten.clone.default and node in feeding and _is_wide_volume(node)
+            if reorders:
+                node.update_kwarg("memory_format", torch.channels_last_3d)
+            if reorders or (not changed.isdisjoint(node.all_input_nodes) and _can_refresh(node)):
                 refresh(node, fake_mode)
                 changed.add(node)
-            if (
-                (node in read or node in saved)
-                and is_float(node)
-                and _is_wide_volume(node)
-                and not is_channels_last(node)
-            ):
+            wanted = node in feeding or node in saved
+            if wanted and is_float(node) and _is_wide_volume(node) and not is_channels_last(node):
                 copy = _convert(node, visible)
                 following.add(copy)
                 changed.add(copy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch.fx import Node
@@ -13,8 +14,8 @@ from voxfuse.graph.vocabulary import is_float, read_constant, read_pointwise
 from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES
 from voxfuse.planner.gpu import LAUNCH_SECONDS, Gpu
-from voxfuse.planner.tile import MOST_OPERANDS, MOST_PIECES, fills_cells
-from voxfuse.region import CHANNELS_LAST, NO_PROLOGUE, Convolution, Piece, Prologue, Step, triple
+from voxfuse.planner.tile import MOST_OPERANDS, fills_cells
+from voxfuse.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Piece, Prologue, Step, triple
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class _Walk:
         node = self._up(self._input, takes)
         return node, replace(convolution, padding=triple(amounts)), tuple(edge or "Zeros" for edge in edges)
 
-    def _piece(self, top: Node, start: int, may_compute: bool) -> tuple[Piece, list[Node]]:
+    def _piece(self, top: Node, may_compute: bool) -> tuple[Piece, list[Node]]:
         cone = cone_of(top, self._reader, read_upsampling) if may_compute else None
         steps, operands = _steps_of(cone) if cone else ((), [])
         on_device = all(value(operand).device == value(top).device for operand in operands)
@@ -147,7 +148,7 @@ class _Walk:
         for factors in filter(None, map(read_upsampling, nodes)):
             upsampling = triple([a * b for a, b in zip(upsampling, factors, strict=True)])
         dtypes = tuple(DTYPE_NAMES[value(operand).dtype] for operand in operands)
-        return Piece(start, upsampling, steps, dtypes), [root, *operands]
+        return Piece(upsampling, steps, dtypes), [root, *operands]
 
     def feed(self, convolution: Convolution) -> Feed:
         node, convolution, edges = self._unpadded(convolution)
@@ -158,12 +159,9 @@ class _Walk:
             if len(cat[1]) <= MOST_PIECES and all(map(is_float, cat[1])) and fills_cells(convolution, dtype, channels):
                 axis, parts = cat
                 self._fused.append(node)
-        pieces, tensors, start = [], [], 0
-        for part in parts:
-            piece, its_tensors = self._piece(part, start, self._with_steps and whole_cells)
-            pieces, tensors, start = [*pieces, piece], tensors + its_tensors, start + shape(part)[axis]
+        pieces, tensors = zip(*(self._piece(part, self._with_steps and whole_cells) for part in parts), strict=True)
         titles = tuple(dict.fromkeys(title(node) for node in sorted(self._fused) if not is_copy(node)))
-        return Feed(self._input, convolution, Prologue(tuple(pieces), axis, edges), tuple(tensors), titles)
+        return Feed(self._input, convolution, Prologue(pieces, axis, edges), tuple(chain(*tensors)), titles)
 
 
 def feeds(input: Node, convolution: Convolution, reader: Node) -> Iterator[Feed]:

@@ -21,7 +21,7 @@ def _gathered(gradient: Tensor, axis: int, length: int, step: float, align_corne
     """Output o lies at (o + shift) * step - shift in the input, and takes from the two elements beside that."""
     shift, outputs = 0.0 if align_corners else 0.5, gradient.shape[axis]
     index = torch.arange(length, device=gradient.device).view(-1, *[1] * (4 - axis))
-    first, total = torch.floor((index - 1 + shift) / step - shift).long() + 1, gradient.new_zeros(())
+    first, total = torch.floor((index - 1 + shift) / step - shift).long() + 1, torch.zeros((), device=gradient.device)
     for tap in range(_taps(step)):
         output = first + tap
         weight = 1 - (((output + shift) * step - shift).clamp(0, length - 1) - index).abs()
@@ -38,7 +38,6 @@ class _Trilinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        gradient = gradient.float()
         for axis, step in enumerate(ctx.steps, 2):
             gradient = _gathered(gradient, axis, ctx.size[axis], step, ctx.aligned)
         return gradient.to(ctx.dtype), None, None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from voxfuse.graph.movement import is_movement
-from voxfuse.graph.nodes import aten, is_volume, packet, same_shape, shape
+from voxfuse.graph.nodes import aten, is_tensor, is_volume, packet, same_shape, shape
 from voxfuse.graph.vocabulary import (
     inductor_can_fuse,
     is_cast,
@@ -25,7 +25,7 @@ def _needs_memory(user: Node, reader: Node) -> bool:
     """A convolution after `reader` may yet get a prologue. One before it was left to PyTorch."""
     if is_reshape(user) or packet(user) in _VIEWS:
         return any(_needs_memory(other, reader) for other in user.users)
-    if user is reader or (packet(user) in _READS_THROUGH_PROLOGUE and user > reader):
+    if user is reader or packet(user) is aten.sym_size or (packet(user) in _READS_THROUGH_PROLOGUE and user > reader):
         return False
     return not (inductor_can_fuse(user) or is_movement(user))
 
@@ -39,7 +39,7 @@ def is_in_memory(node: Node, reader: Node) -> bool:
     if not (inductor_can_fuse(node) or is_movement(node)):
         return True
     # Such as a residual sum, which each user would otherwise work out from all its terms.
-    return len(node.users) > 1 and sum(map(is_volume, node.all_input_nodes)) > 1
+    return sum(map(is_tensor, node.users)) > 1 and sum(map(is_volume, node.all_input_nodes)) > 1
 
 
 def is_copy(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Padding, `cat` and nearest upsampling, as they appear after Inductor's decompositions.
 
 Replicate and reflect padding and upsampling arrive as indexing. They are told apart by the values of their indices.
+Where sizes are symbolic those show only one case, so padding must also bear its name, and upsampling is not read.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,20 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
-from voxfuse.graph.nodes import aten, is_tensor, named_arguments, packet, prims, shape
+from voxfuse.graph.nodes import (
+    all_ones,
+    aten,
+    hint,
+    is_tensor,
+    named_arguments,
+    packet,
+    padded_shape,
+    prims,
+    same,
+    shape,
+    title,
+    value,
+)
 from voxfuse.graph.vocabulary import is_reshape
 from voxfuse.region import Triple, triple
 
@@ -29,21 +43,37 @@ def is_movement(node: Node) -> bool:
     return packet(node) in (*_INDEXING, aten.cat, aten.constant_pad_nd)
 
 
-def _constant(node: Node) -> Any:
-    """None if the value depends on an input of the graph."""
+def _constant(node: Node, symbols: list[Any]) -> Any:
+    """At the sizes that were traced, which it adds to `symbols`. None if it depends on a tensor of the caller's."""
+    if isinstance(value(node), torch.SymInt):
+        symbols.append(value(node))
+        return value(node).node.hint
     is_arithmetic = torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_reshape(node)
     if not is_tensor(node) or not (is_arithmetic or packet(node) in (prims.iota, prims.convert_element_type)):
         return None
-    inputs = {other: _constant(other) for other in node.all_input_nodes}
-    if any(tensor is None for tensor in inputs.values()):
+    inputs = {other: _constant(other, symbols) for other in node.all_input_nodes}
+    if any(found is None for found in inputs.values()):
         return None
     keywords = {**node.kwargs, **({"device": torch.device("cpu")} if "device" in node.kwargs else {})}
     with _disable_current_modes():
         return node.target(*map_arg(node.args, inputs.get), **map_arg(keywords, inputs.get))  # type: ignore[operator]
 
 
-def _indices(node: Node) -> dict[int, list[int]] | None:
-    """For each spatial axis that is indexed, where its elements come from."""
+@dataclass(frozen=True)
+class _Indexing:
+    """Of one spatial axis."""
+
+    sources: list[int]  # of each element, at the sizes that were traced
+    before: int  # the axis's length
+    after: int
+    symbols: list[Any]  # that the sources depend on
+
+    @property
+    def is_static(self) -> bool:
+        return type(self.before) is int and not self.symbols
+
+
+def _indexings(node: Node) -> dict[int, _Indexing] | None:
     if packet(node) not in _INDEXING or not len(shape(node)) == len(shape(node.all_input_nodes[0])) == 5:
         return None
     indices: dict[int, Node] = {axis: n for axis, n in enumerate(node.args[1]) if n is not None}  # type: ignore[arg-type]
@@ -52,15 +82,20 @@ def _indices(node: Node) -> dict[int, list[int]] | None:
         return None
     found = {}
     for axis, index in indices.items():
-        tensor, length = _constant(index), shape(node.all_input_nodes[0])[axis]
-        if tensor is None or tensor.dtype != torch.int64 or type(length) is not int:
+        sizes, symbols = padded_shape(index, len(indices)), list[Any]()
+        others = sizes[: axis - first] + sizes[axis - first + 1 :]
+        if value(index).dtype != torch.int64 or len(sizes) != len(indices) or not all_ones(others):
+            return None
+        if (tensor := _constant(index, symbols)) is None:
             return None
         with _disable_current_modes():
-            sizes = (1,) * (len(indices) - tensor.dim()) + tuple(tensor.shape)
-            if len(sizes) != len(indices) or sizes[axis - first] != tensor.numel():
-                return None
-            found[axis - 2] = tensor.flatten().tolist()
+            sources = tensor.flatten().tolist()
+        found[axis - 2] = _Indexing(sources, shape(node.all_input_nodes[0])[axis], shape(node)[axis], symbols)
     return found
+
+
+def _lies_a_constant_from(size: int, length: int) -> bool:
+    return same(size - length, hint(size) - hint(length))
 
 
 def _padding_behind(indices: Sequence[int], length: int) -> Padding | None:
@@ -81,25 +116,30 @@ def read_padding(node: Node) -> dict[int, Padding] | None:
         if arguments["value"] != 0 or any(type(n) is not int or n < 0 for n in amounts) or any(amounts[6:]):
             return None
         return {2 - i: Padding("Zeros", amounts[2 * i]) for i in range(3) if any(amounts[2 * i : 2 * i + 2])}
-    if (indices := _indices(node)) is None:
+    if (indexings := _indexings(node)) is None:
         return None
-    paddings, size = {}, shape(node.all_input_nodes[0])[2:]
-    for axis, sources in indices.items():
-        if sources != list(range(size[axis])):
-            padding = len(sources) > size[axis] and _padding_behind(sources, size[axis])
-            if not padding or padding.before + size[axis] > len(sources):
+    paddings = {}
+    for axis, each in indexings.items():
+        length, sizes = hint(each.before), (each.after, *each.symbols)
+        is_fixed = title(node).endswith("_pad3d") and all(_lies_a_constant_from(n, each.before) for n in sizes)
+        if not (each.is_static or is_fixed):
+            return None
+        if each.sources != list(range(length)):
+            padding = len(each.sources) > length and _padding_behind(each.sources, length)
+            if not padding or padding.before + length > len(each.sources):
                 return None
             paddings[axis] = padding
     return paddings
 
 
 def read_upsampling(node: Node) -> Triple | None:
-    if (indices := _indices(node)) is None:
+    if (indexings := _indexings(node)) is None:
         return None
-    factors, size = [1, 1, 1], shape(node.all_input_nodes[0])[2:]
-    for axis, sources in indices.items():
-        factors[axis] = len(sources) // size[axis]
-        if not sources or sources != [i for i in range(size[axis]) for _ in range(factors[axis])]:
+    factors = [1, 1, 1]
+    for axis, each in indexings.items():
+        factors[axis] = factor = len(each.sources) // hint(each.before)
+        repeats = factor and each.sources == [i for i in range(hint(each.before)) for _ in range(factor)]
+        if not (repeats and each.is_static):
             return None
     return triple(factors)
 
@@ -108,8 +148,9 @@ def read_cat(node: Node) -> tuple[int, list[Node]] | None:
     """The axis and the parts, if it joins volumes along the channels or the depth."""
     if packet(node) is not aten.cat or len(shape(node)) != 5:
         return None
-    arguments = named_arguments(node)
-    axis, parts = arguments["dim"] % 5, arguments["tensors"]
-    lengths = [shape(part)[axis] if len(shape(part)) == 5 else 0 for part in parts]
-    known = all(type(n) is int and n > 0 for n in lengths[:-1]) and len(shape(parts[-1])) == 5
-    return (axis, parts) if axis in (1, 2) and known and statically_known_true(lengths[-1] > 0) else None
+    axis, parts = named_arguments(node)["dim"] % 5, named_arguments(node)["tensors"]
+    if axis not in (1, 2) or any(len(shape(part)) != 5 for part in parts):
+        return None
+    lengths = [shape(part)[axis] for part in parts]
+    known = all(statically_known_true(n > 0) and (axis == 2 or type(n) is int) for n in lengths)
+    return (axis, parts) if known else None

@@ -71,6 +71,7 @@ def mark_stored_values(graph: Graph) -> None:
             # Other users then read these, where they would work them out again.
             stored += [other for other in node.all_input_nodes if _is_volume(other)]
         elif _is_volume(node) and read_pointwise(node):
+            stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
             operands = [other for other in node.all_input_nodes if is_tensor(other)]
             stored += [other for other in operands if all_ones(padded_shape(other)[2:]) and _is_worked_out(other)]
     for node in stored:

@@ -1,8 +1,11 @@
-"""Rewrites around what Inductor compiles wrongly."""
+"""Ways around what Inductor compiles wrongly, or Dynamo does not trace."""
 
 import operator
+from collections.abc import Collection
+from typing import Any
 
 import torch
+from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 from torch.fx import Graph
 
 from voxfuse.graph.nodes import Builder, all_ones, aten, replace, shape, value
@@ -15,3 +18,17 @@ def fix_pool_indices(graph: Graph) -> None:
             for indices in [user for user in pool.users if user.target is operator.getitem and user.args[1] == 1]:
                 sizes, device = list(shape(indices)), value(indices).device
                 replace(indices, Builder(indices)(aten.full.default, sizes, 0, dtype=torch.int64, device=device))
+
+
+def trace_tensors_compared_with_strings(backends: Collection[str]) -> None:
+    """Dynamo in PyTorch 2.11 gives up a whole loop at `tensor == "text"`, which caches use to mark their state.
+
+    Only the graphs of the named backends change.
+    """
+
+    def compare(tensor: TensorVariable, tracer: Any, other: VariableTracker) -> VariableTracker | None:
+        is_ours = getattr(tracer.output.compiler_fn, "_compiler_name", None) in backends
+        is_text = other.is_python_constant() and type(other.as_python_constant()) is str
+        return ConstantVariable.create(False) if is_ours and is_text and type(tensor) is TensorVariable else None
+
+    TensorVariable.method___eq__ = compare  # type: ignore[attr-defined]

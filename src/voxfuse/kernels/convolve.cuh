@@ -101,8 +101,8 @@ VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
                                   kSliceBytes, ring.filled(), ring.rank);
           }
           const Origin origin{item.sample, bundle, slice, step, item.site_row, item.site_column};
-          const TileLoader<Input, RingWriter<G>> input{
-              ring, ring.data(), sizes.input, origin, arguments.tensors[kInput], arguments.template further<Input>()};
+          const TileLoader<Input, RingWriter<G>> input{ring, ring.data(), sizes.input, origin, arguments.tensors[kInput],
+                                                       arguments.template further<Input>(), sizes.seams};
           input.fill();
           input.apply_steps();
         });

@@ -24,8 +24,6 @@ struct PieceLoader {
   static constexpr int kThreadChunks = T::kChunks / T::kLoadLanes;
   static constexpr int kTeamEntries = Threads / T::kLoadLanes;
   static constexpr int kRows = T::kPlaneCells / T::kRowCells, kPlanes = T::kEntries / T::kPlaneCells;
-  static constexpr int kFirstChannel = Prologue::kJoinsChannels ? Piece::kBegin : 0;
-  static constexpr int kFirstPlane = Prologue::kJoinsChannels ? 0 : Piece::kBegin;
 
   struct RawCell {
     Packet<kLoadBytes> loads[kLoadsPerCell];
@@ -39,9 +37,13 @@ struct PieceLoader {
 
   const Tensor& tensor;
   const Extent& extent;
+  const long long* seams;
   Origin origin;
   unsigned tile, rank;
 
+  VF_DEVICE int begin() const { return Piece::kIndex ? seams[Piece::kIndex - 1] : 0; }
+  VF_DEVICE int own_channel(int channel) const { return channel - (Prologue::kJoinsChannels ? begin() : 0); }
+  VF_DEVICE int own_plane(int plane) const { return (plane - (Prologue::kJoinsChannels ? 0 : begin())) / Piece::kPlanes; }
   VF_DEVICE int own_chunk(int j) const { return rank % T::kLoadLanes + j * T::kLoadLanes; }
 
   VF_DEVICE Position position(unsigned tile_plane, unsigned tile_row, unsigned in_row, int chunk, int load = 0) const {
@@ -60,14 +62,15 @@ struct PieceLoader {
   }
 
   VF_DEVICE const char* address(const Position& at) const {
-    return element_at<Element>(tensor, offset_of<Index>(tensor, origin.sample, at.channel - kFirstChannel,
-                                                        (at.z - kFirstPlane) / Piece::kPlanes, at.y / Piece::kRows,
-                                                        at.x / Piece::kColumns));
+    return element_at<Element>(tensor, offset_of<Index>(tensor, origin.sample, own_channel(at.channel), own_plane(at.z),
+                                                        at.y / Piece::kRows, at.x / Piece::kColumns));
   }
 
+  // The first and the last piece also own the padding at their ends.
   VF_DEVICE bool owns(unsigned plane, int chunk) const {
     const Position at = position(plane, 0, 0, chunk);
-    return Piece::owns(Prologue::kJoinsChannels ? at.channel : at.z);
+    const int index = Prologue::kJoinsChannels ? at.channel : at.z;
+    return (Piece::kIndex == 0 || index >= begin()) & (Piece::kIndex == Prologue::kPieces - 1 || index < int(seams[Piece::kIndex]));
   }
 
   VF_DEVICE bool owns_any(int chunk) const {
@@ -183,7 +186,7 @@ struct PieceLoader {
   // Every cell has an owner, so each thread awaits room in some piece.
   template <class Writer>
   VF_DEVICE void fill(const Writer& ring) const {
-    bool any = Piece::kIsWhole;
+    bool any = false;
 #pragma unroll
     for (int j = 0; j < kThreadChunks; ++j) any |= owns_any(own_chunk(j));
     if (!any) return;
@@ -201,7 +204,7 @@ struct PieceLoader {
       float operands[T::kCellChannels][Piece::kOperands + 1];
 #pragma unroll
       for (int i = 0; i < T::kCellChannels; ++i)
-        Piece::read_operands(operand_tensors, origin.sample, first.channel - kFirstChannel + i, first.has_channel, operands[i]);
+        Piece::read_operands(operand_tensors, origin.sample, own_channel(first.channel) + i, first.has_channel, operands[i]);
       finish_copies();
 
       for_each_column([&](unsigned plane, unsigned first_row, unsigned row_step, unsigned in_row) {
@@ -222,7 +225,7 @@ struct PieceLoader {
   }
 };
 
-// `tensor` is the first piece's. The prologue's others lie in `further`.
+// `tensor` is the first piece's. The prologue's others lie in `further`, and the ends of its pieces in `seams`.
 template <class T, class Writer>
 struct TileLoader {
   using Prologue = typename T::Prologue;
@@ -233,10 +236,11 @@ struct TileLoader {
   Origin origin;
   const Tensor& tensor;
   const Tensor* further = nullptr;
+  const long long* seams = nullptr;
 
   template <class Piece>
   VF_DEVICE PieceLoader<T, Writer::kTeamThreads, Piece> loader_of(Piece) const {
-    return {Piece::kSlot ? further[Piece::kSlot - 1] : tensor, extent, origin, tile, unsigned(ring.rank)};
+    return {Piece::kSlot ? further[Piece::kSlot - 1] : tensor, extent, seams, origin, tile, unsigned(ring.rank)};
   }
 
   VF_DEVICE void fill() const {

@@ -8,6 +8,7 @@ namespace voxfuse {
 struct Sizes {
   long long samples;
   Extent input, output;
+  long long seams[3];     // where each piece of the input ends
   Extent tiles;           // depth runs, then tiles down and across
   long long run_planes;   // output planes in a depth run
   long long workers;      // blocks that share a part

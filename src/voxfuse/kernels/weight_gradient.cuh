@@ -237,8 +237,8 @@ VF_DEVICE void load_bricks(const Arguments<Tensors>& arguments, int thread) {
       return Origin{item.sample, part.bundle, slice, item.first_plane, item.site_row, item.site_column};
     };
     ring.write([&] {
-      const TileLoader<Input, RingWriter<G>> input{
-          ring, ring.data(), sizes.input, origin(part.input_slice), arguments.tensors[kInput], arguments.template further<Input>()};
+      const TileLoader<Input, RingWriter<G>> input{ring, ring.data(), sizes.input, origin(part.input_slice),
+                                                   arguments.tensors[kInput], arguments.template further<Input>(), sizes.seams};
       const TileLoader<typename G::Gradient, RingWriter<G>> gradient{
           ring, ring.data() + Input::kTileBytes, sizes.output, origin(part.gradient_slice), arguments.tensors[kOutputGradient]};
       input.fill();

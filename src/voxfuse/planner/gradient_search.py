@@ -99,19 +99,31 @@ def _sharings(tile: Tile, gradient: Tile, gpu: Gpu) -> Iterator[Sharing]:
                     yield Sharing(main_loop, consumers, unit_warps, warp_tiles, batch, registers)
 
 
+def _loading(tile: Tile, gradient: Tile, stages: int, registers: int) -> tuple[int, Tile, Tile] | None:
+    """The teams, and the two tiles with their batches."""
+    batch = min(tile.largest_batch(registers), gradient.largest_batch(registers))
+    if batch < 1:
+        return None
+    teams = team_count(tile, stages, batch)
+    return teams, tile.batched(teams, registers), gradient.batched(teams, registers)
+
+
 def candidates(problem: GradientProblem, gpu: Gpu, last_resort: bool = False) -> Iterator[CorrelatePlan]:
     for bundled, *unsized in _tile_pairs(problem, last_resort):
         sharings = list(_sharings(unsized[0], unsized[1], gpu))
         for planes, rows, columns in _BRICKS:
             tile, gradient = (replace(t, site_planes=planes, site_rows=rows, site_columns=columns) for t in unsized)
             stages = stage_count(gpu.shared_bytes - BARRIER_BYTES, tile.bytes + gradient.bytes)
-            for sharing in sharings if stages > 1 else ():
-                loader = sharing.registers.loader
-                batch = min(tile.largest_batch(loader), gradient.largest_batch(loader))
-                if batch > 0 and steps(tile) % (sharing.site_warps * sharing.step_batch) == 0:
-                    teams = team_count(tile, stages, batch)
-                    sides = tile.batched(teams, loader), gradient.batched(teams, loader)
-                    kernel = CorrelateKernel(problem.convolution, *sides, bundled, sharing, stages, teams)
+            if stages < 2:
+                continue
+            loadings = {
+                loader: _loading(tile, gradient, stages, loader) for loader in {s.registers.loader for s in sharings}
+            }
+            for sharing in sharings:
+                loading = loadings[sharing.registers.loader]
+                if loading and steps(tile) % (sharing.site_warps * sharing.step_batch) == 0:
+                    teams, *sides = loading
+                    kernel = CorrelateKernel(problem.convolution, sides[0], sides[1], bundled, sharing, stages, teams)
                     yield CorrelatePlan(kernel, cost.gradient_schedule(problem, gpu, kernel))
 
 
@@ -120,5 +132,10 @@ def plan_gradient(
     problem: GradientProblem, gpu: Gpu, compiled: frozenset[CorrelateKernel] = frozenset()
 ) -> CorrelatePlan:
     """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
-    plans = list(candidates(problem, gpu)) or list(candidates(problem, gpu, last_resort=True))
-    return min(plans, key=lambda plan: plan.schedule.seconds * (1 if plan.kernel in compiled else REUSE_ALLOWANCE))
+
+    def seconds(plan: CorrelatePlan) -> float:
+        return plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
+
+    # Not lists: beside Inductor's heap, collecting that many live objects would take longer than the search.
+    best = min(candidates(problem, gpu), key=seconds, default=None)
+    return best or min(candidates(problem, gpu, last_resort=True), key=seconds)

@@ -13,7 +13,6 @@ from voxfuse.region import ELEMENT_BYTES, NO_PROLOGUE, Convolution, Prologue
 CELL_BYTES = 16
 BARRIER_BYTES = 256
 BUNDLE_WIDTHS = (8, 16, 32)
-MOST_PIECES = 4  # each has its own copy of the loader
 MOST_OPERANDS = 4  # of a piece, which the loader holds in registers
 _LOADER_BASE_REGISTERS = 40
 _STEP_REGISTERS = 16
@@ -161,9 +160,8 @@ class Tile:
         )
 
     def batched(self, teams: int, registers: int) -> "Tile":
-        return replace(
-            self, load_batch=even_shares(self.entries_per_thread(teams), (self.largest_batch(registers),))[0]
-        )
+        entries = self.entries_per_thread(teams)
+        return replace(self, load_batch=ceil_div(entries, ceil_div(entries, self.largest_batch(registers))))
 
     def fill_instructions(self, teams: int) -> float:
         """That each thread of a team issues to fill the tile."""
@@ -178,9 +176,9 @@ class Tile:
 
     def step_instructions(self, teams: int) -> float:
         """That each thread of a team issues for the prologue's steps."""
-        pieces = [piece for piece in self.prologue.pieces if piece.has_steps]
-        if not pieces:
+        if not self.prologue.has_steps:
             return 0
+        pieces = [piece for piece in self.prologue.pieces if piece.has_steps]
         per_value = max(sum(map(instructions_of, piece.steps)) for piece in pieces) + 1.5 * self.terms**2
         share = len(pieces) / len(self.prologue.pieces)
         setting_up = 40 + 3 * self.cell_channels * max(len(piece.operands) for piece in pieces)

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -53,18 +53,17 @@ def load(source: str, launches: Sequence[Launch], architecture: str, device: int
         module = _module(source, architecture, device)
         calls = [(_function(module, x), x.blocks, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in launches]
 
-    def launch_all(words: "array[int]") -> None:
-        stream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device))
-        parameters = array("Q", (words.buffer_info()[0],))
-        for call in calls:
-            checked(driver.cuLaunchKernel(*call, stream, parameters.buffer_info()[0], 0))
+    launch, stream_at, current_context = driver.cuLaunchKernel, lru_cache(64)(driver.CUstream), driver.cuCtxGetCurrent
 
     def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
         # A thread that has made no CUDA call yet has no context, and another device may be current.
-        if int(checked(driver.cuCtxGetCurrent())) == context:
-            launch_all(words)
-        else:
+        if int(checked(current_context())) != context:
             with _bound(device):
-                launch_all(words)
+                return launcher(words, tensors)
+        stream, parameters = stream_at(torch._C._cuda_getCurrentRawStream(device)), array("Q", words.buffer_info()[:1])
+        for call in calls:
+            if (reply := launch(*call, stream, parameters.buffer_info()[0], 0))[0]:
+                checked(reply)
+        return None
 
     return launcher

@@ -1,0 +1,140 @@
+"""`voxfuse bench networks`, with every compilation in a process of its own, so that it takes minutes and not an hour.
+
+python tools/bench_networks.py results.json [NAME ...]
+
+Processes take turns on the GPU, and nothing is timed until all have compiled. Each has empty caches and one compiler.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+
+import torch
+from rich.console import Console
+from torch._inductor.output_code import CompiledFxGraph
+
+from voxfuse.bench import measure, present, timing
+from voxfuse.bench.accuracy import randomise, varied
+from voxfuse.bench.networks import NETWORKS
+from voxfuse.bench.workloads import find_workloads
+
+DEVICE = torch.device("cuda", 0)
+PROCESSES = multiprocessing.get_context("fork")
+GPU = PROCESSES.RLock()
+
+
+class Turns:
+    """A compiled graph waits for the GPU. A training step keeps it to its end, since it holds its activations."""
+
+    def __init__(self, trains):
+        self.waited, self.held, run = 0.0, 0, CompiledFxGraph.__call__
+
+        def run_in_turn(graph, inputs):
+            self.take()
+            outputs = run(graph, inputs)
+            if not trains:
+                self.give_back(keep=self.held - 1)
+            return outputs
+
+        self.run, CompiledFxGraph.__call__ = run, run_in_turn
+
+    def take(self):
+        start = time.perf_counter()
+        GPU.acquire()
+        self.waited, self.held = self.waited + time.perf_counter() - start, self.held + 1
+
+    def give_back(self, keep=0):
+        if self.held > keep == 0:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        while self.held > keep:
+            GPU.release()
+            self.held -= 1
+
+    @contextmanager
+    def turn(self):
+        self.take()
+        try:
+            yield
+        finally:
+            self.give_back()
+
+
+def work(name, contestants, all_compiled, results):
+    """The process that compiles our side also checks it."""
+    (workload,), steps, first_calls, accuracy = find_workloads([name]), {}, {}, None
+    turns = Turns(workload.trains)
+    try:
+        torch.manual_seed(0)
+        with DEVICE:
+            model = randomise(workload.model())
+        inputs = varied(measure.inputs_on(DEVICE, workload))
+        for each in contestants:
+            twin, twin_inputs = each.prepared(model, inputs)
+            steps[each] = measure.step_of(workload, twin, twin_inputs)
+            if not each.compiles:
+                turns.take()
+            start, waited = time.perf_counter(), turns.waited
+            each.run(steps[each])
+            turns.give_back()
+            first_calls[each] = time.perf_counter() - start - (turns.waited - waited)
+            print(f"{name}, {each.name}: first call {first_calls[each]:.0f} s", flush=True)
+            if each.name == measure.OURS:
+                with turns.turn(), measure.cudnn(autotune=False):
+                    accuracy = measure.check(workload, model, inputs, [(twin, twin_inputs)])
+                    floor = measure.floor_of(workload, model, inputs)
+                print(f"{name}: {accuracy}", flush=True)
+    finally:
+        turns.give_back()
+        all_compiled.wait()
+
+    CompiledFxGraph.__call__ = turns.run
+    with turns.turn():
+        costs = {each: each.run(lambda step=step: timing.cost_of(step)) for each, step in steps.items()}
+    costs = {each.name: replace(cost, first_call_seconds=first_calls[each]) for each, cost in costs.items()}
+    print(name, costs, flush=True)
+    results.put(measure.Result(name, accuracy, floor_milliseconds=floor if accuracy else None, costs=costs))
+
+
+def in_own_cache(*arguments):
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, VOXFUSE_CACHE_DIR=cache)
+        # Or the backward graph would compile while its process has the GPU.
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            work(*arguments)
+
+
+def main(path, *names):
+    jobs = []
+    for workload in find_workloads(names or list(NETWORKS)):
+        contestants = measure.contestants(workload)
+        jobs += [(workload.name, [each]) for each in contestants if each.compiles]
+        # Eager comes last, since the backward thread keeps cuDNN's first choice for each shape.
+        jobs.append((workload.name, [each for each in reversed(contestants) if not each.compiles]))
+    all_compiled, parts = PROCESSES.Barrier(len(jobs)), PROCESSES.Queue()
+    processes = [PROCESSES.Process(target=in_own_cache, args=(*job, all_compiled, parts)) for job in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+    found = [parts.get() for process in processes if process.exitcode == 0]
+    results = [
+        replace(ours, costs={k: cost for part in found if part.name == ours.name for k, cost in part.costs.items()})
+        for ours in found
+        if ours.accuracy
+    ]
+    Path(path).write_text(present.as_json(results, DEVICE), encoding="utf-8")
+    Console(width=200).print(present.table(results))
+    sys.exit(len(found) < len(jobs) or not all(result.accuracy.passed for result in results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
