@@ -69,6 +69,16 @@ def test_a_bad_sample_stays_bad_and_alone(device, launches, full_float32, poison
     assert len(launches) == 4
 
 
+@pytest.mark.parametrize("row", [0, 4])
+def test_an_overflow_at_the_edge_reaches_every_tap_that_reads_it(device, launches, row):
+    """Taps that meet only padding there may stay finite."""
+    x, gradient = (torch.randn(1, 8, 3, 5, 7).to(device, torch.float16) for _ in range(2))
+    layer, gradient[0, 2, 1, row, 3] = voxfuse.nn.Conv3d(8, 8, 3, padding=1, bias=False).to(device, torch.float16), inf
+    layer(x).backward(gradient)
+    assert not layer.weight.grad[2, :, :, slice(1, 3) if row == 0 else slice(0, 2)].isfinite().any()
+    assert len(launches) == 2
+
+
 @pytest.mark.parametrize(("channels", "size"), [(7, (1, 2, 127)), (54, (2, 1, 1)), (9, (127, 1, 2))])
 def test_awkward_sizes(device, launches, full_float32, channels, size):
     model = nn.Sequential(nn.Conv3d(channels, 45, 3, padding=1), nn.ReLU()).to(device)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxfuse import ops
+from voxfuse import calls, ops
 
 
 def _entry(name: str, tensors: list[Tensor]) -> Callable[..., Tensor]:
-    direct = not torch.compiler.is_compiling() and ops.is_unobserved(tensors) and tensors[0].device.type != "meta"
+    direct = not torch.compiler.is_compiling() and calls.is_unobserved(tensors) and tensors[0].device.type != "meta"
     return ops.IMPLEMENTATIONS[name] if direct else getattr(ops, name)
 
 

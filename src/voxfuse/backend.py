@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
+from voxfuse.calls import PLAIN_TYPES
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.channels_last import prefer_channels_last
 from voxfuse.graph.decompositions import decompositions, replace_early
@@ -21,7 +22,6 @@ from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.workarounds import trace_tensors_compared_with_strings
 from voxfuse.inductor import compile_with_inductor
-from voxfuse.ops import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import voxfuse.autograd  # noqa: F401
-from voxfuse import ops
+from voxfuse import calls, ops
 from voxfuse.modes import obstacle, strict_error, switches
 from voxfuse.region import Convolution, Triple, triple
 
@@ -78,9 +78,9 @@ def _is_forced(device: torch.device) -> bool:
     return switches.strict or device.type == "cpu"
 
 
-@lru_cache(ops.CACHED_CALLS)
+@lru_cache(calls.CACHED_CALLS)
 def _prepared_call(
-    arguments: tuple[Any, ...], strict: bool, emulate: bool, settings: ops.Settings, *tensors: ops.Signature
+    arguments: tuple[Any, ...], strict: bool, emulate: bool, settings: calls.Settings, *tensors: calls.Signature
 ) -> ops.PreparedConvolution | None:
     """The switches are here to key the cache."""
     shapes, _, dtypes, devices, _ = zip(*tensors, strict=True)
@@ -114,7 +114,7 @@ def run_convolution(
     """None where PyTorch must take the call: to run it, or to refuse it with its own error."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
     compiling = torch.compiler.is_compiling()
-    unobserved = not compiling and ops.is_unobserved(tensors)
+    unobserved = not compiling and calls.is_unobserved(tensors)
     if not (_is_integer(groups) and (unobserved or all(isinstance(tensor, Tensor) for tensor in tensors))):
         return None
     if compiling or torch._C._is_any_autocast_enabled():
@@ -123,7 +123,7 @@ def run_convolution(
     arguments = (transposed, int(groups), *spatial)
 
     if unobserved and input.dim() == 5 and input.numel():
-        settings, signatures = ops.current_settings(), map(ops.signature, tensors)
+        settings, signatures = calls.current_settings(), map(calls.signature, tensors)
         prepared = _prepared_call(arguments, switches.strict, switches.emulate, settings, *signatures)
         return prepared.run(*tensors) if prepared else None
 

@@ -95,6 +95,15 @@ _kernels = _Kernels()
 
 
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    """A graph without a five-dimensional tensor gets Inductor as it comes."""
+    values = (
+        node.meta.get("example_value")
+        for graph in module.modules()
+        if isinstance(graph, GraphModule)
+        for node in graph.graph.nodes
+    )
+    if not any(isinstance(tensor, torch.Tensor) and tensor.dim() == 5 for tensor in values):
+        return compile_fx(module, inputs)  # type: ignore[return-value]
     replace_early(module)
     patches = {
         "joint_custom_pre_pass": _PartitionPass(),

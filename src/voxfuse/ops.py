@@ -11,11 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.autograd import forward_ad
 
+from voxfuse.calls import (
+    CACHED_CALLS,
+    Geometry,
+    Settings,
+    Signature,
+    current_settings,
+    hashable,
+    layout_of,
+    signature,
+    terms_and_device,
+)
 from voxfuse.execute import LoadedProgram, load_gradient, load_region
-from voxfuse.layout import VECTOR_BYTES, Layout, dense_strides
-from voxfuse.modes import DTYPE_NAMES, float32_terms, main_loop_override
+from voxfuse.layout import Layout, dense_strides
 from voxfuse.planner.problems import GradientProblem, RegionProblem
 from voxfuse.region import (
     CHANNELS_LAST,
@@ -33,59 +42,10 @@ from voxfuse.region import (
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
-CACHED_CALLS = 4096
 _AS_IT_IS = as_text(NO_PROLOGUE)
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
 
-# What a cached call depends on: each tensor's shape, strides, dtype, device and alignment,
-Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
-# and the TF32 terms of a float32, and the main loop that the user asks for.
-Settings = tuple[int, str | None]
 Blueprint = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # of an output
-Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
-
-
-def signature(tensor: Tensor) -> Signature:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
-
-
-def is_unobserved(tensors: list[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
-    recording = torch.is_grad_enabled()
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
-            return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or tensors[0].is_neg()
-    )
-
-
-def current_settings() -> Settings:
-    return float32_terms(), main_loop_override()
-
-
-def _terms_and_device(settings: Settings, input: Signature) -> tuple[int, torch.device]:
-    _, _, dtype, device, _ = input
-    return settings[0] if dtype == torch.float32 else 1, device
-
-
-def _hashable(
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], transposed: bool, groups: int
-) -> Geometry:
-    return tuple(stride), tuple(padding), tuple(dilation), transposed, groups
-
-
-def _layout(signature: Signature) -> Layout:
-    shape, strides, dtype, _, address = signature
-    if len(shape) == 1:
-        shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
-    return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)
 
 
 def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -114,8 +74,8 @@ def _prepared_region(
 ) -> tuple[LoadedProgram, list[Blueprint]]:
     region, layouts, (terms, device) = (
         read_region(text),
-        list(map(_layout, tensors)),
-        _terms_and_device(settings, tensors[0]),
+        list(map(layout_of, tensors)),
+        terms_and_device(settings, tensors[0]),
     )
     weight, *operands = layouts[inputs:]
     problem = RegionProblem(
@@ -189,7 +149,7 @@ class PreparedConvolution:
 def prepared_convolution(
     geometry: Geometry, size: tuple[int, ...], forced: bool, settings: Settings, *tensors: Signature
 ) -> PreparedConvolution:
-    (input, weight, *bias), (terms, device) = map(_layout, tensors), _terms_and_device(settings, tensors[0])
+    (input, weight, *bias), (terms, device) = map(layout_of, tensors), terms_and_device(settings, tensors[0])
     convolution = Convolution.of_weight(weight.shape, *geometry)
     order = _output_order(*(torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in tensors[:2]))
     region = Region.plain(convolution, input.dtype, order, has_bias=bool(bias))
@@ -206,7 +166,7 @@ def _convolve(
         return _fake_convolve(input, weight, bias, size, forced, *geometry)
     tensors = (input, weight) if bias is None else (input, weight, bias)
     prepared = prepared_convolution(
-        _hashable(*geometry), tuple(size), forced, current_settings(), *map(signature, tensors)
+        hashable(*geometry), tuple(size), forced, current_settings(), *map(signature, tensors)
     )
     if prepared.program:
         return prepared.run(*tensors)
@@ -238,9 +198,9 @@ def _prepared_gradient(
     prologue: str, geometry: Geometry, forced: bool, settings: Settings, weight: Signature, *tensors: Signature
 ) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
     """The program, the strides of its result, and the output padding that PyTorch would need in its place."""
-    (shape, strides, dtype, device, _), (terms, _) = weight, _terms_and_device(settings, weight)
+    (shape, strides, dtype, device, _), (terms, _) = weight, terms_and_device(settings, weight)
     strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
-    result, gradient, *inputs = map(_layout, ((shape, strides, dtype, device, 0), *tensors))
+    result, gradient, *inputs = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
     convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
     output_padding = convolution.output_padding(input.size, gradient.size)
     problem = GradientProblem.of(convolution, input, gradient, terms)
@@ -260,7 +220,7 @@ def _correlate(
         return torch.zeros_like(weight)
     (input, *further), (transposed, groups) = inputs, geometry[3:]
     program, strides, output_padding = _prepared_gradient(
-        prologue, _hashable(*geometry), forced, settings, *map(signature, (weight, gradient, *inputs))
+        prologue, hashable(*geometry), forced, settings, *map(signature, (weight, gradient, *inputs))
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)
@@ -304,4 +264,14 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
 
 bias_gradient = _register(
     "bias_gradient(Tensor gradient) -> Tensor", _bias_gradient, lambda gradient: gradient.new_empty(gradient.shape[1])
+)
+
+
+def _to_channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last_3d).copy_(weight)
+
+
+# An operator only to keep it from Inductor, whose kernel for a filter's few taps takes twice as long as PyTorch's.
+to_channels_last = _register(
+    "to_channels_last(Tensor weight, ScalarType dtype) -> Tensor", _to_channels_last, _to_channels_last
 )

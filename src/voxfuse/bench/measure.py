@@ -140,7 +140,7 @@ def step_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable
 def floor_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> float:
     with timing.Floor() as floor:
         outputs = _run(workload, model, inputs)[0]
-    return floor.milliseconds(tensors_in(inputs) + outputs * (not workload.is_layer))
+    return float(floor.milliseconds(tensors_in(inputs) + outputs * (not workload.is_layer)))
 
 
 def _time(

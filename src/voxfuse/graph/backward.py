@@ -1,16 +1,16 @@
 """Takes `convolution_backward` apart, so that each gradient is judged on its own."""
 
-import torch
 from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.graph.anchors import Settings, convolution_of
+from voxfuse.graph.choice import cheapest_feed
+from voxfuse.graph.declined import prepare_gradient_for_cudnn
 from voxfuse.graph.feed import Feed, feeds
-from voxfuse.graph.nodes import Builder, aten, is_channels_last, layout_hint, named_arguments, replace, shape, value
+from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, replace, shape, value
 from voxfuse.graph.report import Decision
 from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem
-from voxfuse.planner.rival import reason_to_decline
 from voxfuse.region import Convolution, as_text
 
 _INPUT, _WEIGHT, _BIAS = range(3)
@@ -33,20 +33,6 @@ def _input_gradient(result: Node, gradient: Node, weight: Node, convolution: Con
     return node
 
 
-def _spare_weight_conversion(call: Node, weight: Node) -> None:
-    """PyTorch would copy the weight to channels-last, though it needs only its shape."""
-    like, build = value(weight), Builder(weight)
-    blank = build(
-        aten.empty.memory_format,
-        list(like.shape),
-        dtype=like.dtype,
-        device=like.device,
-        memory_format=torch.channels_last_3d,
-    )
-    call.prepend(blank)
-    call.update_arg(2, blank)
-
-
 def _weight_gradient(result: Node, call: Node, convolution: Convolution, settings: Settings) -> Decision:
     gradient, input, weight = _tensors(call)
     gpu, plain = settings.gpu(input), Feed.plain(input, convolution)
@@ -54,15 +40,13 @@ def _weight_gradient(result: Node, call: Node, convolution: Convolution, setting
     def problem_of(feed: Feed) -> GradientProblem:
         return GradientProblem.of(feed.convolution, feed.layout, layout_hint(gradient), settings.terms(input))
 
-    def seconds_of(feed: Feed) -> float:
-        return plan_gradient(problem_of(feed), gpu).schedule.seconds - feed.saved_seconds(call, gpu)
-
-    feed = min([plain] if convolution.transposed else feeds(input, convolution, call), key=seconds_of)
-    name, problem, build = f"weight gradient of {convolution}", problem_of(feed), Builder(result)
-    if not settings.forces(input) and (reason := reason_to_decline(problem_of(plain), seconds_of(feed), gpu)):
-        if is_channels_last(input):
-            _spare_weight_conversion(call, weight)
-        return Decision(name, declined=reason)
+    choices = [plain] if convolution.transposed else feeds(input, convolution, call)
+    feed = cheapest_feed(choices, plain, problem_of, plan_gradient, call, gpu, settings.forces(input))
+    name = f"weight gradient of {convolution}"
+    if isinstance(feed, str):
+        prepare_gradient_for_cudnn(call, input, weight)
+        return Decision(name, declined=feed)
+    problem, build = problem_of(feed), Builder(result)
     arguments = as_text(feed.prologue), feed.arguments(build), gradient, weight, *feed.convolution.arguments
     replace(result, build(ops.fused_weight_gradient, *arguments))
     return Decision(name, plan=plan_gradient(problem, gpu), problem=problem, read_through=feed.titles)

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch.fx import Node
 
-from voxfuse.graph.memory import Cone, cone_of, is_copy, is_in_memory
+from voxfuse.graph.memory import Cone, cone_of, convolutions_after, is_copy, is_in_memory
 from voxfuse.graph.movement import read_cat, read_padding, read_upsampling
 from voxfuse.graph.nodes import Builder, aten, is_channels_last, layout_hint, padded_shape, shape, title, value
 from voxfuse.graph.vocabulary import is_float, read_constant, read_pointwise
@@ -49,8 +49,10 @@ class Feed:
         return Layout.joined(self.prologue, [self._layout_of(slot) for slot in range(len(self.tensors))])
 
     def _writing_seconds(self, reader: Node, gpu: Gpu) -> float:
+        """Its share of each pass, which serves every convolution that reads the result."""
         written = [n for n in self.prologue.slots if self._is_copied(n) or not is_in_memory(self.tensors[n], reader)]
-        return sum(LAUNCH_SECONDS + 2 * self._layout_of(slot).bytes / gpu.bandwidth for slot in written)
+        passes = [LAUNCH_SECONDS + 2 * self._layout_of(slot).bytes / gpu.bandwidth for slot in written]
+        return sum(each / max(1, convolutions_after(self.tensors[n])) for n, each in zip(written, passes, strict=True))
 
     def saved_seconds(self, reader: Node, gpu: Gpu) -> float:
         """Of the pass that would write out the input, less those that still write pieces of it."""

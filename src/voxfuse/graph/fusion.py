@@ -6,16 +6,17 @@ from math import prod
 from torch.fx import Node
 
 from voxfuse.graph.anchors import Anchor, Settings, read_anchor
+from voxfuse.graph.choice import cheapest_feed
+from voxfuse.graph.declined import prepare_for_cudnn
 from voxfuse.graph.draft import NEEDS_STATISTIC, Draft, draft_region
 from voxfuse.graph.feed import Feed, feeds
 from voxfuse.graph.lowering import Lowering
 from voxfuse.graph.memory import is_copy
 from voxfuse.graph.movement import is_movement
-from voxfuse.graph.nodes import Builder, aten, title
+from voxfuse.graph.nodes import title
 from voxfuse.graph.report import Decision
 from voxfuse.graph.vocabulary import read_pointwise
 from voxfuse.planner.gpu import LAUNCH_SECONDS
-from voxfuse.planner.rival import reason_to_decline
 from voxfuse.planner.search import can_fuse, plan_region
 
 
@@ -30,8 +31,14 @@ def _largest_that_fits(anchor: Anchor, feed: Feed, settings: Settings) -> Loweri
 
 
 def _leads_to_convolution(node: Node) -> bool:
-    passes = read_pointwise(node) or is_movement(node) or is_copy(node)
-    return bool(read_anchor(node) or (passes and any(map(_leads_to_convolution, node.users))))
+    found = {node}
+    while (node := node.next).op != "output":
+        if not found.isdisjoint(node.all_input_nodes):
+            if read_anchor(node):
+                return True
+            if read_pointwise(node) or is_movement(node) or is_copy(node):
+                found.add(node)
+    return False
 
 
 def _should_recompute(lowering: Lowering, settings: Settings) -> bool:
@@ -67,34 +74,27 @@ def _recompute(draft: Draft) -> None:
             user.replace_input_with(node, copy_of(node))
 
 
-def _split_off_bias(anchor: Anchor) -> None:
-    """cuDNN does not add it, so the next kernel may as well."""
-    if anchor.bias is not None and anchor.node.target is aten.convolution.default:
-        build = Builder(anchor.node)
-        bias = build.reshape(anchor.bias, (anchor.convolution.out_channels, 1, 1, 1))
-        biased = build(aten.add.Tensor, anchor.node, bias)
-        anchor.node.replace_all_uses_with(biased, lambda user: user is not biased)
-        anchor.node.update_arg(2, None)
-
-
 def fuse(anchor: Anchor, settings: Settings, rules: list[str]) -> Decision:
     name = str(anchor.convolution)
     if obstacle := settings.obstacle(anchor.input, anchor.weight):
         return Decision(name, declined=obstacle)
     gpu, plain = settings.gpu(anchor.node), Feed.plain(anchor.input, anchor.convolution)
+    choices = list(feeds(anchor.input, anchor.convolution, anchor.node))
+    draft = _largest_that_fits(anchor, choices[0], settings).draft
+    feed = cheapest_feed(
+        choices,
+        plain,
+        lambda feed: Lowering(draft, feed).problem(settings),
+        plan_region,
+        anchor.node,
+        gpu,
+        forced=anchor.forced or settings.forces(anchor.node),
+    )
+    if isinstance(feed, str):
+        prepare_for_cudnn(anchor)
+        return Decision(name, declined=feed, rules=tuple(dict.fromkeys(rules)))
 
-    def seconds_of(lowering: Lowering) -> float:
-        saved = lowering.feed.saved_seconds(anchor.node, gpu)
-        return plan_region(lowering.problem(settings), gpu).schedule.seconds - saved
-
-    choices = feeds(anchor.input, anchor.convolution, anchor.node)
-    lowering = min((_largest_that_fits(anchor, feed, settings) for feed in choices), key=seconds_of)
-    if not (anchor.forced or settings.forces(anchor.node)) and (
-        reason := reason_to_decline(Lowering(lowering.draft, plain).problem(settings), seconds_of(lowering), gpu)
-    ):
-        _split_off_bias(anchor)
-        return Decision(name, declined=reason, rules=tuple(dict.fromkeys(rules)))
-
+    lowering = Lowering(draft, feed)
     if _should_recompute(lowering, settings):
         _recompute(lowering.draft)
         lowering, rules = _largest_that_fits(anchor, lowering.feed, settings), [*rules, "recompute the convolution"]

@@ -34,7 +34,7 @@ class _Trilinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, steps: list[float], arguments: dict[str, Any]) -> Tensor:
         ctx.size, ctx.dtype, ctx.steps, ctx.aligned = input.shape, input.dtype, steps, bool(arguments["align_corners"])
-        return functional.interpolate(input, **arguments)  # type: ignore[no-any-return]
+        return functional.interpolate(input, **arguments)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -48,6 +48,12 @@ def is_copy(node: Node) -> bool:
     return (is_cast(node) or is_reshape(node)) and is_float(source[0]) and same_shape(shape(source[0]), shape(node))
 
 
+def convolutions_after(node: Node) -> int:
+    """That could read a value through their prologues."""
+    passing = [user for user in node.users if is_movement(user) or is_copy(user)]
+    return sum(packet(user) in _READS_THROUGH_PROLOGUE for user in node.users) + sum(map(convolutions_after, passing))
+
+
 @dataclass(frozen=True)
 class Cone:
     """Values that depend on one volume, and otherwise on operands that are constant over it."""

@@ -76,7 +76,7 @@ class _Indexing:
 def _indexings(node: Node) -> dict[int, _Indexing] | None:
     if packet(node) not in _INDEXING or not len(shape(node)) == len(shape(node.all_input_nodes[0])) == 5:
         return None
-    indices: dict[int, Node] = {axis: n for axis, n in enumerate(node.args[1]) if n is not None}  # type: ignore[arg-type]
+    indices = {axis: index for axis, index in enumerate(named_arguments(node)["indices"]) if index is not None}
     first, last = min(indices), max(indices)
     if first < 2 or len(indices) != last - first + 1:
         return None

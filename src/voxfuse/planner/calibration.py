@@ -21,7 +21,7 @@ SHARED = 0.972  # for each 128 bytes that a product reads
 LINE = 0.528  # for each line of L1 or shared memory that a load or a store touches
 ISSUE = 0.936  # for each instruction of one of a scheduler's warps
 CONSUMER_INSTRUCTION = 1.6  # as one warp sees it
-PROLOGUE_INSTRUCTION = 2.0  # the same, of a warp that loads
+PROLOGUE_INSTRUCTION = 3.0  # the same, of a warp that loads
 
 # Of L2, while all multiprocessors ask.
 READ_SECTOR = 1.27

@@ -47,6 +47,22 @@ def _memory_seconds(gpu: Gpu, least_bytes: float, inputs_bytes: float, requested
     return fit.MEMORY * (least_bytes + fit.REREAD * max(0, requested_bytes - inputs_bytes)) / gpu.bandwidth
 
 
+def floor_seconds(problem: RegionProblem | GradientProblem, gpu: Gpu) -> float:
+    """About the least that any kernel is estimated at."""
+    if isinstance(problem, RegionProblem):
+        convolution, size, launches, per_weight = problem.region.convolution, problem.size, 1, fit.PACK
+    else:
+        convolution, size, launches, per_weight = problem.convolution, problem.gradient.size, 2, fit.SCATTER
+    products = convolution.flops(problem.samples, problem.input.size, size) * problem.input.element_bytes / 8192
+    busy = (fit.START + fit.TENSOR * products / gpu.multiprocessors) / gpu.clock
+    weights = per_weight * prod(convolution.weight_shape) / gpu.multiprocessors / gpu.clock
+    return (
+        overlapped(fit.MEMORY_OVERLAP, busy, fit.MEMORY * problem.bytes / gpu.bandwidth)
+        + weights
+        + launches * LAUNCH_SECONDS
+    )
+
+
 # ---- The convolution ----
 
 

@@ -1,10 +1,10 @@
 """Lists the kernels that can compute a weight gradient, and picks the one with the lowest estimate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product as combinations
-from math import gcd, prod
+from math import gcd, inf, prod
 
 from voxfuse.planner import cost
 from voxfuse.planner.correlate import CorrelateKernel, Sharing, column_tiles, m_tiles, steps
@@ -34,6 +34,10 @@ _BRICKS: tuple[Triple, ...] = (
     (1, 2, 8), (1, 8, 8), (2, 4, 8), (2, 8, 8), (1, 8, 16), (4, 8, 8), (2, 8, 16), (1, 8, 32), (4, 8, 16), (4, 16, 8),
     (4, 8, 32), (4, 16, 16),
 )  # fmt: skip
+_TRIAL_BRICKS: tuple[Triple, ...] = ((1, 2, 8), (2, 8, 8), (4, 8, 16))
+_PAIRS_SEARCHED = 4
+
+TilePair = tuple[int, Tile, Tile]  # the bundled groups, and the tiles of the input and the gradient
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def _row_choices(rows: Axis, edge: str) -> Iterator[tuple[Axis, Axis]]:
         yield Axis(), replace(rows, transposed=True)
 
 
-def _tile_pairs(problem: GradientProblem, last_resort: bool) -> Iterator[tuple[int, Tile, Tile]]:
+def _tile_pairs(problem: GradientProblem, last_resort: bool) -> Iterator[TilePair]:
     convolution, element, common = problem.convolution, problem.input.element_bytes, (problem.terms, problem.index)
     gatherings = [(rows and columns, rows, columns) for rows, columns in gather_choices(convolution)]
     for gathered, bundled in combinations(
@@ -108,10 +112,12 @@ def _loading(tile: Tile, gradient: Tile, stages: int, registers: int) -> tuple[i
     return teams, tile.batched(teams, registers), gradient.batched(teams, registers)
 
 
-def candidates(problem: GradientProblem, gpu: Gpu, last_resort: bool = False) -> Iterator[CorrelatePlan]:
-    for bundled, *unsized in _tile_pairs(problem, last_resort):
+def _plans(
+    problem: GradientProblem, gpu: Gpu, pairs: Iterable[TilePair], bricks: Sequence[Triple]
+) -> Iterator[CorrelatePlan]:
+    for bundled, *unsized in pairs:
         sharings = list(_sharings(unsized[0], unsized[1], gpu))
-        for planes, rows, columns in _BRICKS:
+        for planes, rows, columns in bricks:
             tile, gradient = (replace(t, site_planes=planes, site_rows=rows, site_columns=columns) for t in unsized)
             stages = stage_count(gpu.shared_bytes - BARRIER_BYTES, tile.bytes + gradient.bytes)
             if stages < 2:
@@ -127,6 +133,10 @@ def candidates(problem: GradientProblem, gpu: Gpu, last_resort: bool = False) ->
                     yield CorrelatePlan(kernel, cost.gradient_schedule(problem, gpu, kernel))
 
 
+def candidates(problem: GradientProblem, gpu: Gpu) -> Iterator[CorrelatePlan]:
+    return _plans(problem, gpu, _tile_pairs(problem, last_resort=False), _BRICKS)
+
+
 @lru_cache(maxsize=1024)
 def plan_gradient(
     problem: GradientProblem, gpu: Gpu, compiled: frozenset[CorrelateKernel] = frozenset()
@@ -136,6 +146,10 @@ def plan_gradient(
     def seconds(plan: CorrelatePlan) -> float:
         return plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
 
-    # Not lists: beside Inductor's heap, collecting that many live objects would take longer than the search.
-    best = min(candidates(problem, gpu), key=seconds, default=None)
-    return best or min(candidates(problem, gpu, last_resort=True), key=seconds)
+    def trial(pair: TilePair) -> float:
+        return min(map(seconds, _plans(problem, gpu, [pair], _TRIAL_BRICKS)), default=inf)
+
+    pairs = list(_tile_pairs(problem, last_resort=False))
+    promising = pairs if compiled else sorted(pairs, key=trial)[:_PAIRS_SEARCHED]
+    best = min(_plans(problem, gpu, promising, _BRICKS), key=seconds, default=None)
+    return best or min(_plans(problem, gpu, _tile_pairs(problem, last_resort=True), _BRICKS), key=seconds)

@@ -230,8 +230,8 @@ def tile_over(
     load_channels = gcd(layout.vector_length(CHANNEL), bundle_channels)
     lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and bundle_channels > cell_channels else 1
     channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes == 2 and load_channels > 1
-    loads = load_channels, lanes, skew, copied
-    return Tile(layout.dtype, index, *axes, channels, bundle_channels, chunks, terms, *loads, layout.prologue)
+    counts = channels, bundle_channels, chunks, terms, load_channels, lanes, skew
+    return Tile(layout.dtype, index, *axes, *counts, copied=copied, prologue=layout.prologue)
 
 
 def stage_count(room: int, stage_bytes: int) -> int:

@@ -1,0 +1,61 @@
+"""What a cached call depends on, and when it may skip the dispatcher."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from voxfuse.layout import VECTOR_BYTES, Layout
+from voxfuse.modes import DTYPE_NAMES, float32_terms, main_loop_override
+
+CACHED_CALLS = 4096
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Each tensor's shape, strides, dtype, device and alignment.
+Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+# The TF32 terms of a float32, and the main loop that the user asks for.
+Settings = tuple[int, str | None]
+Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
+
+
+def signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def is_unobserved(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or tensors[0].is_neg()
+    )
+
+
+def current_settings() -> Settings:
+    return float32_terms(), main_loop_override()
+
+
+def terms_and_device(settings: Settings, input: Signature) -> tuple[int, torch.device]:
+    _, _, dtype, device, _ = input
+    return settings[0] if dtype == torch.float32 else 1, device
+
+
+def hashable(
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], transposed: bool, groups: int
+) -> Geometry:
+    return tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+
+
+def layout_of(signature: Signature) -> Layout:
+    shape, strides, dtype, _, address = signature
+    if len(shape) == 1:
+        shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
+    return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)
