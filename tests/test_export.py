@@ -82,6 +82,23 @@ def test_several_layers_inputs_and_results(device, full_float32, tmp_path):
         twin(x.to(device), skip.to(device), 2)
 
 
+def test_a_prologue(device, full_float32, tmp_path):
+    path = write_model(
+        tmp_path / "model.py",
+        "self.first, self.norm = nn.Conv3d(2, 8, 1), nn.GroupNorm(2, 8)\n"
+        "self.last = nn.Conv3d(12, 3, 3, padding=1, padding_mode='replicate')",
+        "upsampled = F.interpolate(F.silu(self.norm(self.first(x))), scale_factor=2)\n"
+        "return self.last(torch.cat([upsampled, skip], 1))",
+        "torch.rand(2, 2, 2, 3, 4), torch.rand(2, 4, 4, 6, 8)",
+        "x, skip",
+    )
+    file = ModelFile(path)
+    new = exported(file, device)
+    assert [finding for finding in Check(file, new, device).findings() if not finding.passed] == []
+    assert "Prologue<1, Replicate, Replicate, Replicate, Piece0, Piece<1," in new.source
+    assert new.steps
+
+
 def test_modes_statistics_and_dropout(device, full_float32, tmp_path):
     file = ModelFile(write_model(tmp_path / "model.py", *WITH_STATE))
     new, model = exported(file, device), randomise(file.model()).double()

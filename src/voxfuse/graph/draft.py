@@ -19,6 +19,7 @@ from voxfuse.graph.vocabulary import (
     is_float,
     is_pool,
     is_random,
+    pointwise_operation,
     read_constant,
     read_pointwise,
     read_pool,
@@ -69,7 +70,8 @@ def _borrowable(operand: Node, anchor: Anchor, descendants: Collection[Node]) ->
     if operand in descendants or not is_volume(operand) or not lies_on(operand, anchor):
         return ()
     cone = cone_of(operand, anchor.node)
-    return cone.nodes if cone else ()
+    # A test for equality may look for the very bits that Inductor's arithmetic gave.
+    return cone.nodes if cone and not {"Equal", "NotEqual"} & set(map(pointwise_operation, cone.nodes)) else ()
 
 
 def _pointwise_refusal(node: Node, draft: Draft, descendants: Collection[Node]) -> str | None:

@@ -77,7 +77,9 @@ def least_seconds(problem: RegionProblem, gpu: Gpu, product: Product) -> float:
     """No arrangement of this product is estimated below this."""
     sites = problem.samples * prod(problem.size) / product.phases / product.planes_per_step
     products = sites / 64 * product.parts * product.tile.slices * product.passes * product.count(1)
-    return products * max(_product_cycles(gpu, product.width, 8)) / gpu.multiprocessors / gpu.clock
+    sectors = sites * product.parts * product.tile.bundle_channels * problem.input.element_bytes / SECTOR_BYTES
+    cycles = overlapped(fit.OVERLAP, products * max(_product_cycles(gpu, product.width, 8)), fit.READ_SECTOR * sectors)
+    return (fit.START + cycles / gpu.multiprocessors) / gpu.clock + LAUNCH_SECONDS
 
 
 def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> float:

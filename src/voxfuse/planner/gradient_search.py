@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product as combinations
 from math import gcd, inf, prod
 
@@ -10,7 +10,7 @@ from voxfuse.planner import cost
 from voxfuse.planner.correlate import CorrelateKernel, Sharing, column_tiles, m_tiles, steps
 from voxfuse.planner.gpu import Gpu
 from voxfuse.planner.problems import GradientProblem, Schedule
-from voxfuse.planner.search import REUSE_ALLOWANCE
+from voxfuse.planner.search import seconds_with_reuse
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
     BUNDLE_WIDTHS,
@@ -142,9 +142,7 @@ def plan_gradient(
     problem: GradientProblem, gpu: Gpu, compiled: frozenset[CorrelateKernel] = frozenset()
 ) -> CorrelatePlan:
     """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
-
-    def seconds(plan: CorrelatePlan) -> float:
-        return plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
+    seconds = partial(seconds_with_reuse, compiled)
 
     def trial(pair: TilePair) -> float:
         return min(map(seconds, _plans(problem, gpu, [pair], _TRIAL_BRICKS)), default=inf)

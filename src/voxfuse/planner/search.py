@@ -1,10 +1,13 @@
 """Lists the convolution kernels that can run a problem, and picks the one with the lowest estimate."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from itertools import product as combinations
+from math import inf
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from voxfuse.layout import COLUMN
 from voxfuse.planner import cost
@@ -33,16 +36,33 @@ _WIDEST_PRODUCT = 256
 _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_TILE_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (2, 2), (4, 1), (1, 4), (2, 4))
-_CONSUMER_SHAPES = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1))
+_PRODUCTS_SEARCHED = 4
 # What a kernel that is already compiled may lose, and still be taken over a new one.
-REUSE_ALLOWANCE = 2.0
+_REUSE_ALLOWANCE = 2.0
+
+
+class _Shapes(NamedTuple):
+    """Down and across."""
+
+    tiles: tuple[tuple[int, int], ...]
+    consumers: tuple[tuple[int, int], ...]
+
+
+_ALL_SHAPES = _Shapes(
+    ((1, 1), (2, 1), (1, 2), (3, 1), (2, 2), (4, 1), (1, 4), (2, 4)),
+    ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1)),
+)
+_TRIAL_SHAPES = _Shapes(((1, 1), (1, 2), (2, 2)), ((1, 1), (2, 1), (3, 1)))
 
 
 @dataclass(frozen=True)
 class ConvolvePlan:
     kernel: ConvolveKernel
     schedule: Schedule
+
+
+def seconds_with_reuse(compiled: Collection[object], plan: Any) -> float:
+    return float(plan.schedule.seconds * (_REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1))
 
 
 def _depth_choices(axis: Axis) -> list[bool]:
@@ -116,23 +136,27 @@ def _kernel(
     )
 
 
-def _groups(problem: RegionProblem, product: Product, may_wrap: bool) -> Iterator[tuple[Arrangement, bool]]:
+def _groups(
+    problem: RegionProblem, product: Product, may_wrap: bool, shapes: _Shapes
+) -> Iterator[tuple[Arrangement, bool]]:
     """The m-tiles of one warpgroup, and whether it stages its stores."""
     outputs = zip(problem.region.outputs, problem.outputs, strict=True)
     stagings = [False, True] if any(o.is_store and layout.strides[COLUMN] == 1 for o, layout in outputs) else [False]
     rows, columns = product.tile.rows, product.tile.columns
     sites_across = ceil_div(problem.size[2], columns.phases)
-    for flat, shape, staged in combinations([False, True][: 1 + (sites_across > 32)], _TILE_SHAPES, stagings):
+    for flat, shape, staged in combinations([False, True][: 1 + (sites_across > 32)], shapes.tiles, stagings):
         yield Arrangement(flat, *shape), staged
     if may_wrap and rows.entries_per_site == columns.entries_per_site == 1 and sites_across % 16:
-        for tiles, width in combinations((1, 2, 3, 4), even_shares(sites_across, (20, 40, 80))):
+        for tiles, width in combinations(
+            sorted({down for down, _ in shapes.tiles}), even_shares(sites_across, (20, 40, 80))
+        ):
             yield Arrangement(True, tiles, 1, pitch=width + columns.halo), False
 
 
-def _blocks(problem: RegionProblem, product: Product, group: Arrangement) -> Iterator[Arrangement]:
+def _blocks(problem: RegionProblem, product: Product, group: Arrangement, shapes: _Shapes) -> Iterator[Arrangement]:
     """Several such warpgroups side by side, none of them idle."""
     fragment, (_, rows, columns) = group.fragment(product), problem.size
-    for down, across in _CONSUMER_SHAPES:
+    for down, across in shapes.consumers:
         if group.pitch:
             fits = across == 1 and 64 * group.tiles * down >= group.pitch
         else:
@@ -142,10 +166,15 @@ def _blocks(problem: RegionProblem, product: Product, group: Arrangement) -> Ite
 
 
 def _plans(
-    problem: RegionProblem, gpu: Gpu, product: Product, may_spill: bool = False, may_wrap: bool = True
+    problem: RegionProblem,
+    gpu: Gpu,
+    product: Product,
+    may_spill: bool = False,
+    may_wrap: bool = True,
+    shapes: _Shapes = _ALL_SHAPES,
 ) -> Iterator[ConvolvePlan]:
     per_product = product.passes * (1 if gpu.main_loop == "wgmma" else product.width // 8)
-    for group, staged in _groups(problem, product, may_wrap):
+    for group, staged in _groups(problem, product, may_wrap, shapes):
         if group.tiles * product.phases * product.width // 2 > 256:
             continue
         fragment = group.fragment(product)
@@ -154,7 +183,7 @@ def _plans(
             continue
         epilogue = Epilogue(problem, fragment, product.bundle_outputs, staged)
         needed = 0 if may_spill else _consumer_registers(gpu, product, group.tiles, epilogue)
-        for arrangement in islice(_blocks(problem, product, group), 1 if may_spill else None):
+        for arrangement in islice(_blocks(problem, product, group, shapes), 1 if may_spill else None):
             splits = gpu.register_splits(arrangement.consumers)
             registers = next((split for split in splits if split.consumer >= needed), None)
             if registers and (kernel := _kernel(gpu, product, arrangement, epilogue, registers)):
@@ -171,26 +200,32 @@ def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
     return any(candidates(problem, gpu))
 
 
-def _best(
-    problem: RegionProblem, gpu: Gpu, compiled: Collection[ConvolveKernel], last_resort: bool
-) -> ConvolvePlan | None:
-    best, lowest = None, float("inf")
-    bounded = [(cost.least_seconds(problem, gpu, product), product) for product in _products(problem, last_resort)]
-    for bound, product in sorted(bounded, key=lambda pair: pair[0]):
-        if bound >= lowest:
+def _promising_products(problem: RegionProblem, gpu: Gpu) -> list[Product]:
+    """By a trial of each on a few arrangements, which takes a fraction of the time that all of them do."""
+    trials, lowest = [], inf
+    for product in sorted(_products(problem, last_resort=False), key=partial(cost.least_seconds, problem, gpu)):
+        if cost.least_seconds(problem, gpu, product) >= lowest:
             break
-        # A wrapping kernel suits one width, so it is no use where sizes keep changing.
-        for plan in _plans(problem, gpu, product, may_spill=last_resort, may_wrap=not (compiled or last_resort)):
-            seconds = plan.schedule.seconds * (REUSE_ALLOWANCE if compiled and plan.kernel not in compiled else 1)
-            if seconds < lowest:
-                best, lowest = plan, seconds
-    return best
+        plans = _plans(problem, gpu, product, shapes=_TRIAL_SHAPES)
+        trials.append((min((plan.schedule.seconds for plan in plans), default=inf), product))
+        lowest = min(lowest, trials[-1][0])
+    trials.sort(key=itemgetter(0))
+    return [product for _, product in (trials[:_PRODUCTS_SEARCHED] if lowest < inf else trials)]
 
 
 @lru_cache(maxsize=1024)
 def plan_region(problem: RegionProblem, gpu: Gpu, compiled: frozenset[ConvolveKernel] = frozenset()) -> ConvolvePlan:
     """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
-    plan = _best(problem, gpu, compiled, last_resort=False) or _best(problem, gpu, compiled, last_resort=True)
+
+    def best(products: Iterable[Product], **options: Any) -> ConvolvePlan | None:
+        plans = (plan for product in products for plan in _plans(problem, gpu, product, **options))
+        return min(plans, key=partial(seconds_with_reuse, compiled), default=None)
+
+    known = {kernel.product for kernel in compiled}
+    familiar = [product for product in _products(problem, last_resort=False) if product in known] if known else []
+    # A wrapping kernel suits one width, so it is no use where sizes keep changing.
+    plan = best([*_promising_products(problem, gpu), *familiar], may_wrap=not compiled)
+    plan = plan or best(_products(problem, last_resort=True), may_spill=True, may_wrap=False)
     if plan is None:
         raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.region.convolution}")
     return plan
