@@ -85,17 +85,16 @@ def test_several_layers_inputs_and_results(device, full_float32, tmp_path):
 def test_a_prologue(device, full_float32, tmp_path):
     path = write_model(
         tmp_path / "model.py",
-        "self.first, self.norm = nn.Conv3d(2, 8, 1), nn.GroupNorm(2, 8)\n"
-        "self.last = nn.Conv3d(12, 3, 3, padding=1, padding_mode='replicate')",
-        "upsampled = F.interpolate(F.silu(self.norm(self.first(x))), scale_factor=2)\n"
-        "return self.last(torch.cat([upsampled, skip], 1))",
-        "torch.rand(2, 2, 2, 3, 4), torch.rand(2, 4, 4, 6, 8)",
+        "self.first, self.norm = nn.Conv3d(2, 8, 1), nn.GroupNorm(2, 8)\nself.last = nn.Conv3d(12, 3, 3)",
+        "joined = torch.cat([F.relu(self.norm(self.first(x))), skip], 1)\n"
+        "return self.last(F.pad(joined, (1, 1, 1, 1, 2, 0)))",
+        "torch.rand(2, 2, 4, 6, 8), torch.rand(2, 4, 4, 6, 8)",
         "x, skip",
     )
     file = ModelFile(path)
     new = exported(file, device)
     assert [finding for finding in Check(file, new, device).findings() if not finding.passed] == []
-    assert "Prologue<1, Replicate, Replicate, Replicate, Piece0, Piece<1," in new.source
+    assert "reads through: group_norm, relu, cat, constant_pad_nd" in new.source
     assert new.steps
 
 

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import voxfuse
 from voxfuse.bench.accuracy import randomise
 from voxfuse.bench.problems import Apply
+from voxfuse.graph import choice
+from voxfuse.graph.anchors import Settings
 
 
 def small(device):
@@ -205,3 +207,15 @@ def test_distributed_data_parallel(tmp_path):
     for worker in workers:
         stdout, stderr = worker.communicate()
         assert "gradients agree" in stdout, stderr
+
+
+def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monkeypatch):
+    def wide_layers_lose(problem, seconds, gpu):
+        return "too wide" if 16 in getattr(problem, "region", problem).convolution.weight_shape[:2] else None
+
+    monkeypatch.setattr(Settings, "forces", lambda *_: False)
+    monkeypatch.setattr(choice, "reason_to_decline", wide_layers_lose)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        model, input = randomise(UNet()).to(device), volume(device, 2, 1, 4, 8, 8)
+        assert_matches_float64(model, [input], compiler=through_inductor, tolerance=3e-5)
+    assert len(launches) == 3 * 2

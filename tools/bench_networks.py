@@ -2,7 +2,8 @@
 
 python tools/bench_networks.py results.json [NAME ...]
 
-Processes take turns on the GPU, and nothing is timed until all have compiled. Each has empty caches and one compiler.
+Each starts with empty caches and one Inductor thread. They take turns on the GPU, and nothing is timed until three
+quarters of the cores are idle.
 """
 
 import multiprocessing
@@ -10,7 +11,7 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,36 +28,36 @@ from voxfuse.bench.workloads import find_workloads
 
 DEVICE = torch.device("cuda", 0)
 PROCESSES = multiprocessing.get_context("fork")
-GPU = PROCESSES.RLock()
+GPU = PROCESSES.Lock()
+COMPILING = PROCESSES.Value("i")
 
 
 class Turns:
     """A compiled graph waits for the GPU. A training step keeps it to its end, since it holds its activations."""
 
     def __init__(self, trains):
-        self.waited, self.held, run = 0.0, 0, CompiledFxGraph.__call__
+        self.waited, self.holds, run = 0.0, False, CompiledFxGraph.__call__
 
         def run_in_turn(graph, inputs):
-            self.take()
-            outputs = run(graph, inputs)
-            if not trains:
-                self.give_back(keep=self.held - 1)
-            return outputs
+            with nullcontext(self.take()) if trains or self.holds else self.turn():
+                return run(graph, inputs)
 
         self.run, CompiledFxGraph.__call__ = run, run_in_turn
 
     def take(self):
-        start = time.perf_counter()
-        GPU.acquire()
-        self.waited, self.held = self.waited + time.perf_counter() - start, self.held + 1
+        if not self.holds:
+            start = time.perf_counter()
+            GPU.acquire()
+            self.waited, self.holds = self.waited + time.perf_counter() - start, True
 
-    def give_back(self, keep=0):
-        if self.held > keep == 0:
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-        while self.held > keep:
-            GPU.release()
-            self.held -= 1
+    def give_back(self):
+        if self.holds:
+            self.holds = False
+            try:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            finally:
+                GPU.release()
 
     @contextmanager
     def turn(self):
@@ -67,7 +68,7 @@ class Turns:
             self.give_back()
 
 
-def work(name, contestants, all_compiled, results):
+def work(name, contestants, results):
     """The process that compiles our side also checks it."""
     (workload,), steps, first_calls, accuracy = find_workloads([name]), {}, {}, None
     turns = Turns(workload.trains)
@@ -92,8 +93,11 @@ def work(name, contestants, all_compiled, results):
                     floor = measure.floor_of(workload, model, inputs)
                 print(f"{name}: {accuracy}", flush=True)
     finally:
+        with COMPILING.get_lock():
+            COMPILING.value -= 1
         turns.give_back()
-        all_compiled.wait()
+    while COMPILING.value > os.cpu_count() // 4:
+        time.sleep(0.2)
 
     CompiledFxGraph.__call__ = turns.run
     with turns.turn():
@@ -118,8 +122,8 @@ def main(path, *names):
         jobs += [(workload.name, [each]) for each in contestants if each.compiles]
         # Eager comes last, since the backward thread keeps cuDNN's first choice for each shape.
         jobs.append((workload.name, [each for each in reversed(contestants) if not each.compiles]))
-    all_compiled, parts = PROCESSES.Barrier(len(jobs)), PROCESSES.Queue()
-    processes = [PROCESSES.Process(target=in_own_cache, args=(*job, all_compiled, parts)) for job in jobs]
+    COMPILING.value, parts = len(jobs), PROCESSES.Queue()
+    processes = [PROCESSES.Process(target=in_own_cache, args=(*job, parts)) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
