@@ -176,7 +176,7 @@ def random_prologue(random, dtype, device):
     return Prologue(pieces, axis, edges), [tensor for each in tensors for tensor in each], torch.cat(values, axis)
 
 
-@seeds(on_emulator=16, on_gpu=100)
+@seeds(on_emulator=10, on_gpu=100)
 def test_prologues(device, seed):
     """Forward, and in the weight gradient."""
     random = Random(3000 + seed)

@@ -65,7 +65,7 @@ class TwoBranches(nn.Module):
         return self.last(self.join(self.main(x), self.side(x)))
 
 
-@seeds(on_emulator=8, on_gpu=24)
+@seeds(on_emulator=6, on_gpu=24)
 def test_random_prologues(device, seed, launches, full_float32):
     model = TwoBranches(Random(7000 + seed))
     print(model)

@@ -1,4 +1,4 @@
-"""`voxfuse bench networks`, with every compilation in a process of its own, so that it takes minutes and not an hour.
+"""`voxfuse bench networks`, with every compilation in a process of its own, so that they run side by side.
 
 python tools/bench_networks.py results.json [NAME ...]
 

@@ -144,7 +144,9 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
 
 template <class G, template <class> class MainLoop, class Epilogue, int Tensors>
 VF_DEVICE void convolve(const Arguments<Tensors>& arguments) {
-  static_assert(Ring<G>::kBytes + G::kConsumers * Epilogue::kScratchBytes == G::kSharedBytes,
+  // compute-sanitizer takes an operand of wgmma for one run of 2 KB, which a tile of one chunk may end before.
+  constexpr int kSlackBytes = G::Input::kChunks == 1 ? 1024 : 0;
+  static_assert(Ring<G>::kBytes + G::kConsumers * Epilogue::kScratchBytes + kSlackBytes == G::kSharedBytes,
                 "the planner and the kernel disagree on shared memory");
   split_roles<G>([&](int thread) VF_INLINE { load_planes<G>(arguments, thread); },
                  [&](int consumer, int thread) VF_INLINE { sum_planes<G, MainLoop<G>, Epilogue>(arguments, consumer, thread); });

@@ -164,9 +164,8 @@ VF_DEVICE void init_barrier(unsigned barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-VF_DEVICE void arrive(unsigned barrier, bool wanted = true) {
-  asm volatile("{ .reg .b64 state; " VF_IF("%0", "mbarrier.arrive.shared.b64 state, [%1]") " }"
-               ::"r"(int(wanted)), "r"(barrier) : "memory");
+VF_DEVICE void arrive(unsigned barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
 #if __CUDA_ARCH__ >= 900

@@ -37,6 +37,7 @@ _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
 _PRODUCTS_SEARCHED = 4
+_SLACK_BYTES = 1024  # see convolve.cuh
 # What a kernel that is already compiled may lose, and still be taken over a new one.
 _REUSE_ALLOWANCE = 2.0
 
@@ -104,6 +105,7 @@ def _consumer_registers(gpu: Gpu, product: Product, tiles: int, epilogue: Epilog
 def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, int, int]:
     """Whether the weights are resident, the stages, and the bytes of shared memory in all."""
     weights = slice_weight_bytes(product, product.count(tile.strands))
+    scratch += _SLACK_BYTES * (tile.chunks == 1)
     room = gpu.shared_bytes - BARRIER_BYTES - scratch
     resident = tile.slices * weights + min(3, tile.slices + 1) * tile.bytes <= room
     fixed, stage = (tile.slices * weights, tile.bytes) if resident else (0, tile.bytes + weights)

@@ -8,7 +8,7 @@
 
 namespace voxfuse {
 
-using emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
+using emulator::arrive, emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
 using emulator::finish_copies, emulator::init_barrier, emulator::publish_shared, emulator::wait_phase, emulator::widen_half;
 using emulator::wgmma_begin, emulator::wgmma_commit, emulator::wgmma_wait;
 
@@ -87,10 +87,6 @@ T load_shared(unsigned from) {
 
 template <int Bytes>
 void start_copy(unsigned to, const char* from, bool wanted) { emulator::start_copy(to, wanted ? from : nullptr, Bytes); }
-
-inline void arrive(unsigned barrier, bool wanted = true) {
-  if (wanted) emulator::arrive(barrier);
-}
 
 template <int Team>
 void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
