@@ -10,6 +10,7 @@ import torch
 
 import voxfuse
 from voxfuse.bench.accuracy import gradients, tensors_in, widened
+from voxfuse.bench.problems import CORE, PROBLEMS
 from voxfuse.graph.anchors import Settings
 from voxfuse.inductor import compile_with_inductor
 from voxfuse.region import Convolution
@@ -25,6 +26,14 @@ def seeds(on_emulator, on_gpu):
     cases = [("cpu", seed) for seed in range(on_emulator * scale)]
     cases += [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(on_gpu * scale)]
     return pytest.mark.parametrize(("device", "seed"), cases, indirect=["device"])
+
+
+def problems_sampled_on_emulator():
+    """Parametrises `device` and `name`. The emulator takes a third of them, unless the tests are scaled."""
+    names = list(PROBLEMS)
+    sampled = names if "VOXFUSE_TEST_SCALE" in os.environ else [*CORE, *names[len(CORE) :: 5]]
+    cases = [("cpu", name) for name in sampled] + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in names]
+    return pytest.mark.parametrize(("device", "name"), cases, indirect=["device"])
 
 
 def start_python(*arguments, **environment):

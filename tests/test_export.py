@@ -7,7 +7,7 @@ import pytest
 import torch
 from chains import random_chain
 from exports import ModelInMemory, exported, write_model
-from support import assert_matches_float64, relative_error, seeds
+from support import assert_matches_float64, problems_sampled_on_emulator, relative_error, seeds
 
 from voxfuse.bench.accuracy import randomise, varied
 from voxfuse.bench.problems import PROBLEMS
@@ -42,7 +42,7 @@ def assert_export_matches(model, inputs, device, folder, *, batches=(), hopper=T
     assert "aten.convolution" not in new.source
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@problems_sampled_on_emulator()
 def test_problems(device, full_float32, tmp_path, name):
     problem = PROBLEMS[name]
     hopper = problem.shape[1] > 8  # mma.sync is slow to emulate

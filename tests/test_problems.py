@@ -1,7 +1,7 @@
 """The benchmark's problems, small, with no parameter at its default."""
 
 import pytest
-from support import assert_matches_float64
+from support import assert_matches_float64, problems_sampled_on_emulator
 
 from voxfuse.bench.accuracy import randomise, varied
 from voxfuse.bench.problems import PROBLEMS
@@ -19,7 +19,7 @@ def test_inference(device, launches, name):
     assert launches
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@problems_sampled_on_emulator()
 def test_training(device, launches, full_float32, name):
     assert_matches_float64(*prepared(name, device))
     assert len(launches) >= 3
