@@ -14,8 +14,8 @@ from voxfuse.graph.nodes import (
     all_ones,
     aten,
     is_tensor,
+    is_volume,
     layout_hint,
-    padded_shape,
     prims,
     same_shape,
     shape,
@@ -54,7 +54,7 @@ def _affine_source(node: Node, lineage: Lineage) -> Node | None:
     if call is None or call.operation not in ("Add", "Subtract", "Multiply", "Divide"):
         return None
     for x, k in [call.arguments, call.arguments[::-1]][: 1 if call.operation == "Divide" else 2]:
-        constant = not is_tensor(k) or (k not in lineage and all_ones(padded_shape(k)[2:]))
+        constant = not is_tensor(k) or (k not in lineage and not is_volume(k))
         if constant and x in lineage and is_float(x) and same_shape(shape(x), shape(node)):
             return x  # type: ignore[no-any-return]
     return None

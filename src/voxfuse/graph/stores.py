@@ -15,12 +15,10 @@ from voxfuse import ops
 from voxfuse.graph.channels_last import CONVOLUTIONS
 from voxfuse.graph.nodes import (
     Builder,
-    all_ones,
     aten,
     is_tensor,
     is_volume,
     packet,
-    padded_shape,
     prims,
     replace,
     shape,
@@ -73,7 +71,7 @@ def mark_stored_values(graph: Graph) -> None:
         elif _is_volume(node) and read_pointwise(node):
             stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
             operands = [other for other in node.all_input_nodes if is_tensor(other)]
-            stored += [other for other in operands if all_ones(padded_shape(other)[2:]) and _is_worked_out(other)]
+            stored += [other for other in operands if not is_volume(other) and _is_worked_out(other)]
     for node in stored:
         if node.op == "call_function":
             node.meta["inductor_realize_to_strides"] = True

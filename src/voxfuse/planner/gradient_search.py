@@ -137,11 +137,16 @@ def candidates(problem: GradientProblem, gpu: Gpu) -> Iterator[CorrelatePlan]:
     return _plans(problem, gpu, _tile_pairs(problem, last_resort=False), _BRICKS)
 
 
-@lru_cache(maxsize=1024)
 def plan_gradient(
     problem: GradientProblem, gpu: Gpu, compiled: frozenset[CorrelateKernel] = frozenset()
 ) -> CorrelatePlan:
-    """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
+    """As `plan_region` does."""
+    return _search(problem, gpu, compiled)
+
+
+@lru_cache(maxsize=1024)
+def _search(problem: GradientProblem, gpu: Gpu, compiled: frozenset[CorrelateKernel]) -> CorrelatePlan:
+    """Gathering every tap is the last resort, and fits any convolution."""
     seconds = partial(seconds_with_reuse, compiled)
 
     def trial(pair: TilePair) -> float:

@@ -205,8 +205,9 @@ def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
 def _promising_products(problem: RegionProblem, gpu: Gpu) -> list[Product]:
     """By a trial of each on a few arrangements, which takes a fraction of the time that all of them do."""
     trials, lowest = [], inf
-    for product in sorted(_products(problem, last_resort=False), key=partial(cost.least_seconds, problem, gpu)):
-        if cost.least_seconds(problem, gpu, product) >= lowest:
+    bounded = [(cost.least_seconds(problem, gpu, each), each) for each in _products(problem, last_resort=False)]
+    for bound, product in sorted(bounded, key=itemgetter(0)):
+        if bound >= lowest:
             break
         plans = _plans(problem, gpu, product, shapes=_TRIAL_SHAPES)
         trials.append((min((plan.schedule.seconds for plan in plans), default=inf), product))
@@ -215,9 +216,14 @@ def _promising_products(problem: RegionProblem, gpu: Gpu) -> list[Product]:
     return [product for _, product in (trials[:_PRODUCTS_SEARCHED] if lowest < inf else trials)]
 
 
-@lru_cache(maxsize=1024)
 def plan_region(problem: RegionProblem, gpu: Gpu, compiled: frozenset[ConvolveKernel] = frozenset()) -> ConvolvePlan:
-    """Favours the kernels in `compiled`. Gathering every tap is the last resort, and fits any convolution."""
+    """Favours the kernels in `compiled`. The cache lies behind the default, or it would tell that from an empty set."""
+    return _search(problem, gpu, compiled)
+
+
+@lru_cache(maxsize=1024)
+def _search(problem: RegionProblem, gpu: Gpu, compiled: frozenset[ConvolveKernel]) -> ConvolvePlan:
+    """Gathering every tap is the last resort, and fits any convolution."""
 
     def best(products: Iterable[Product], **options: Any) -> ConvolvePlan | None:
         plans = (plan for product in products for plan in _plans(problem, gpu, product, **options))

@@ -160,8 +160,8 @@ class Tile:
         )
 
     def batched(self, teams: int, registers: int) -> "Tile":
-        entries = self.entries_per_thread(teams)
-        return replace(self, load_batch=ceil_div(entries, ceil_div(entries, self.largest_batch(registers))))
+        (batch,) = even_shares(self.entries_per_thread(teams), (self.largest_batch(registers),))
+        return replace(self, load_batch=batch)
 
     def fill_instructions(self, teams: int) -> float:
         """That each thread of a team issues to fill the tile."""
