@@ -1,15 +1,18 @@
 """What a cached call depends on, and when it may skip the dispatcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from voxfuse.layout import VECTOR_BYTES, Layout
 from voxfuse.modes import DTYPE_NAMES, float32_terms, main_loop_override
 
-CACHED_CALLS = 4096
+_CACHED_CALLS = 4096
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Each tensor's shape, strides, dtype, device and alignment.
@@ -17,10 +20,33 @@ Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 # The TF32 terms of a float32, and the main loop that the user asks for.
 Settings = tuple[int, str | None]
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
+Prepared = TypeVar("Prepared")
 
 
-def signature(tensor: Tensor) -> Signature:
+def _signature(tensor: Tensor) -> Signature:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def cached_by_layout(prepare: Callable[..., Prepared]) -> Callable[[tuple[Any, ...], Sequence[Tensor]], Prepared]:
+    """The result takes arguments and tensors, and calls `prepare(*arguments, *signatures)` once for each such call.
+
+    Dynamo's guards recognise a repeated call in a fraction of the time that it takes to read the signatures.
+    """
+    by_signatures = lru_cache(_CACHED_CALLS)(prepare)
+    recent: dict[tuple[Any, ...], tuple[Any, Prepared]] = {}
+
+    def cached(arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Prepared:
+        # The guards do not see alignment. The counts only keep layers from taking each other's place.
+        key = (arguments, tensors[0].numel(), tensors[1].numel(), *[t.data_ptr() % VECTOR_BYTES for t in tensors])
+        if (known := recent.get(key)) and known[0].check(*tensors):
+            return known[1]
+        prepared = by_signatures(*arguments, *map(_signature, tensors))
+        if len(recent) >= _CACHED_CALLS:
+            recent.clear()
+        recent[key] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), prepared
+        return prepared
+
+    return cached
 
 
 def is_unobserved(tensors: list[Tensor]) -> bool:

@@ -1,7 +1,6 @@
 """Reads a call in PyTorch's terms and hands it to our operator."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -78,7 +77,7 @@ def _is_forced(device: torch.device) -> bool:
     return switches.strict or device.type == "cpu"
 
 
-@lru_cache(calls.CACHED_CALLS)
+@calls.cached_by_layout
 def _prepared_call(
     arguments: tuple[Any, ...], strict: bool, emulate: bool, settings: calls.Settings, *tensors: calls.Signature
 ) -> ops.PreparedConvolution | None:
@@ -88,7 +87,7 @@ def _prepared_call(
     if call is None:
         return None
     convolution, size = call
-    prepared = ops.prepared_convolution(convolution.arguments, size, _is_forced(devices[0]), settings, *tensors)
+    prepared = ops.prepare_convolution(convolution.arguments, size, _is_forced(devices[0]), settings, *tensors)
     return prepared if prepared.program else None
 
 
@@ -123,8 +122,7 @@ def run_convolution(
     arguments = (transposed, int(groups), *spatial)
 
     if unobserved and input.dim() == 5 and input.numel():
-        settings, signatures = calls.current_settings(), map(calls.signature, tensors)
-        prepared = _prepared_call(arguments, switches.strict, switches.emulate, settings, *signatures)
+        prepared = _prepared_call((arguments, switches.strict, switches.emulate, calls.current_settings()), tensors)
         return prepared.run(*tensors) if prepared else None
 
     call = _accepted([t.shape for t in tensors], [(t.dtype, t.device) for t in tensors], *arguments)

@@ -1,5 +1,7 @@
 """Drop-in replacements for PyTorch's 3D convolution modules."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,8 +27,10 @@ class ConvTranspose3d(torch.nn.ConvTranspose3d):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros" or isinstance(self.padding, str):
             raise ValueError("ConvTranspose3d pads only with zeros, by a number of elements")
-        stride, padding, kernel, dilation = map(list, (self.stride, self.padding, self.kernel_size, self.dilation))
-        output_padding = self._output_padding(input, output_size, stride, padding, kernel, 3, dilation)
+        output_padding: Sequence[int] = self.output_padding
+        if output_size is not None:
+            stride, padding, kernel, dilation = map(list, (self.stride, self.padding, self.kernel_size, self.dilation))
+            output_padding = self._output_padding(input, output_size, stride, padding, kernel, 3, dilation)
         return functional.conv_transpose3d(
             input, self.weight, self.bias, self.stride, self.padding, output_padding, self.groups, self.dilation
         )

@@ -5,7 +5,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,14 +12,13 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from voxfuse.calls import (
-    CACHED_CALLS,
     Geometry,
     Settings,
     Signature,
+    cached_by_layout,
     current_settings,
     hashable,
     layout_of,
-    signature,
     terms_and_device,
 )
 from voxfuse.execute import LoadedProgram, load_gradient, load_region
@@ -68,7 +66,7 @@ def _blueprints(problem: RegionProblem) -> list[Blueprint]:
 # ---- A region. Graphs call it after autograd, so it has no gradient. `inputs` are its prologue's tensors. ----
 
 
-@lru_cache(CACHED_CALLS)
+@cached_by_layout
 def _prepared_region(
     text: str, size: tuple[int, ...], settings: Settings, inputs: int, *tensors: Signature
 ) -> tuple[LoadedProgram, list[Blueprint]]:
@@ -103,8 +101,8 @@ def _run_region(
 ) -> list[Tensor]:
     if not inputs[0].shape[0]:
         return _fake_region(text, inputs, weight, operands, size)
-    signatures = map(signature, (*inputs, weight, *operands))
-    program, blueprints = _prepared_region(text, tuple(size), current_settings(), len(inputs), *signatures)
+    arguments = text, tuple(size), current_settings(), len(inputs)
+    program, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))
     outputs = [program.allocate(*blueprint) for blueprint in blueprints]
     program(inputs[0], weight, *operands, *outputs, *inputs[1:])
     return outputs
@@ -145,8 +143,7 @@ class PreparedConvolution:
         return output
 
 
-@lru_cache(CACHED_CALLS)
-def prepared_convolution(
+def prepare_convolution(
     geometry: Geometry, size: tuple[int, ...], forced: bool, settings: Settings, *tensors: Signature
 ) -> PreparedConvolution:
     (input, weight, *bias), (terms, device) = map(layout_of, tensors), terms_and_device(settings, tensors[0])
@@ -159,15 +156,16 @@ def prepared_convolution(
     return PreparedConvolution(program, _blueprints(problem)[0], output_padding)
 
 
+_prepared_convolution = cached_by_layout(prepare_convolution)
+
+
 def _convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], forced: bool, *geometry: Any
 ) -> Tensor:
     if not input.shape[0]:
         return _fake_convolve(input, weight, bias, size, forced, *geometry)
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    prepared = prepared_convolution(
-        hashable(*geometry), tuple(size), forced, current_settings(), *map(signature, tensors)
-    )
+    prepared = _prepared_convolution((hashable(*geometry), tuple(size), forced, current_settings()), tensors)
     if prepared.program:
         return prepared.run(*tensors)
     assert prepared.output_padding
@@ -193,7 +191,7 @@ convolve = _register(
 # ---- Gradients of the weight and the bias. The weight is passed for its layout alone. ----
 
 
-@lru_cache(CACHED_CALLS)
+@cached_by_layout
 def _prepared_gradient(
     prologue: str, geometry: Geometry, forced: bool, settings: Settings, weight: Signature, *tensors: Signature
 ) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
@@ -220,7 +218,7 @@ def _correlate(
         return torch.zeros_like(weight)
     (input, *further), (transposed, groups) = inputs, geometry[3:]
     program, strides, output_padding = _prepared_gradient(
-        prologue, hashable(*geometry), forced, settings, *map(signature, (weight, gradient, *inputs))
+        (prologue, hashable(*geometry), forced, settings), (weight, gradient, *inputs)
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)
