@@ -20,6 +20,7 @@ from support import (
 import voxfuse
 from voxfuse import functional, ops
 from voxfuse.backend import compile_graph
+from voxfuse.bench.accuracy import randomise
 
 
 def random_module_arguments(random):
@@ -117,6 +118,27 @@ def test_under_torch_compile(device, launches, full_float32, backend):
 
     assert_matches_float64(network(torch.nn).to(device), [torch.randn(2, 2, 3, 4, 5, device=device)], compiler=ours)
     assert len(launches) >= 6
+
+
+@torch.no_grad()
+def test_one_shape_at_other_addresses_and_strides(device, launches, full_float32):
+    layer, storage = voxfuse.nn.Conv3d(4, 4, 1, device=device), torch.randn(513, device=device)
+    aligned, shifted = storage[:-1].view(2, 4, 4, 4, 4), storage[1:].view(2, 4, 4, 4, 4)
+    for input in (aligned, shifted, aligned.transpose(1, 4), aligned):
+        exact = torch.conv3d(input.double(), layer.weight.double(), layer.bias.double())
+        assert relative_error(layer(input), exact) < 1e-5
+    assert len(launches) == 4
+
+
+@pytest.mark.parametrize("kind", ["Conv3d", "ConvTranspose3d"])
+def test_a_parametrised_weight(device, launches, full_float32, kind):
+    def layer(library):
+        torch.manual_seed(0)
+        return randomise(torch.nn.utils.parametrizations.weight_norm(getattr(library, kind)(2, 4, 1, device=device)))
+
+    input = torch.randn(2, 2, 3, 4, 5, device=device)
+    assert_matches_float64(layer(torch.nn), [input], compiler=lambda _: layer(voxfuse.nn))
+    assert len(launches) == 4
 
 
 def test_double_backward(device, launches, full_float32):

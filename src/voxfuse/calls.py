@@ -37,7 +37,10 @@ def cached_by_layout(prepare: Callable[..., Prepared]) -> Callable[[tuple[Any, .
 
     def cached(arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Prepared:
         # The guards do not see alignment. The counts only keep layers from taking each other's place.
-        key = (arguments, tensors[0].numel(), tensors[1].numel(), *[t.data_ptr() % VECTOR_BYTES for t in tensors])
+        alignments = 1
+        for tensor in tensors:
+            alignments = alignments * VECTOR_BYTES + tensor.data_ptr() % VECTOR_BYTES
+        key = arguments, tensors[0].numel(), tensors[1].numel(), alignments
         if (known := recent.get(key)) and known[0].check(*tensors):
             return known[1]
         prepared = by_signatures(*arguments, *map(_signature, tensors))

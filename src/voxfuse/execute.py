@@ -56,8 +56,9 @@ class LoadedProgram:
         if self.program.workspace_bytes:
             workspace = self.allocate(*self._workspace)
             tensors += (workspace,)
+            start = workspace.data_ptr()
             for word, offset in self._scratch:
-                words[word] = workspace.data_ptr() + offset
+                words[word] = start + offset
         self._launcher(words, tensors)
 
 
