@@ -119,9 +119,10 @@ def main(path, *names):
     jobs = []
     for workload in find_workloads(names or list(NETWORKS)):
         contestants = measure.contestants(workload)
-        jobs += [(workload.name, [each]) for each in contestants if each.compiles]
-        # Eager comes last, since the backward thread keeps cuDNN's first choice for each shape.
-        jobs.append((workload.name, [each for each in reversed(contestants) if not each.compiles]))
+        for compiled in (each for each in contestants if each.compiles):
+            # Eager shares the process of its layout, and so the autotuning that has been done there.
+            eager = [each for each in contestants if not each.compiles and each.layout == compiled.layout]
+            jobs.append((workload.name, [compiled] if compiled.name == measure.OURS else [compiled, *eager]))
     COMPILING.value, parts = len(jobs), PROCESSES.Queue()
     processes = [PROCESSES.Process(target=in_own_cache, args=(*job, parts)) for job in jobs]
     for process in processes:

@@ -94,7 +94,9 @@ class Contestant:
 
     def run(self, call: Callable[[], Any]) -> Any:
         def in_mode() -> Any:
-            with cudnn(autotune=self.name != EAGER), torch.no_grad():
+            # Autograd's thread keeps cuDNN's choices too, so the untuned backward pass stays off it.
+            is_tuned = self.name != EAGER
+            with cudnn(is_tuned), torch.autograd.set_multithreading_enabled(is_tuned), torch.no_grad():
                 return call()
 
         return _untuned_thread.submit(in_mode).result() if self.name == EAGER else in_mode()
