@@ -42,9 +42,8 @@ def test_tensors_between_convolutions_are_channels_last(launches, full_float32):
     model, input = UNet(), torch.randn(2, 1, 4, 8, 8)
     with voxfuse.emulate():
         output = through_inductor(model)(input)
-        output.square().sum().backward()
-    assert output.is_contiguous()
-    assert all(parameter.grad.is_contiguous() for parameter in model.parameters() if parameter.grad is not None)
+        found = torch.autograd.grad(output.square().sum(), list(model.parameters()), materialize_grads=True)
+    assert all(tensor.is_contiguous() for tensor in (output, *found))
     channel_strides = [program.strides[0][1] for program in launches]
     assert len(channel_strides) == 14
     # The image has one channel, and the gradient of the output comes in the default layout.
@@ -209,13 +208,14 @@ def test_distributed_data_parallel(tmp_path):
         assert "gradients agree" in stdout, stderr
 
 
-def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monkeypatch):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monkeypatch, autocast):
     def wide_layers_lose(problem, seconds, gpu):
         return "too wide" if 16 in getattr(problem, "region", problem).convolution.weight_shape[:2] else None
 
     monkeypatch.setattr(Settings, "forces", lambda *_: False)
     monkeypatch.setattr(choice, "reason_to_decline", wide_layers_lose)
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        model, input = randomise(UNet()).to(device), volume(device, 2, 1, 4, 8, 8)
+    model, input = randomise(UNet()).to(device), volume(device, 2, 1, 4, 8, 8)
+    with torch._inductor.config.patch(fx_graph_cache=False), torch.autocast(device.type, torch.float16, autocast):
         assert_matches_float64(model, [input], compiler=through_inductor, tolerance=3e-5)
     assert len(launches) == 3 * 2

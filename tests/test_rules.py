@@ -1,5 +1,6 @@
 """Each rewrite holds for random shapes and weights, and `explain` names it."""
 
+import copy
 from random import Random
 
 import pytest
@@ -57,6 +58,10 @@ CASES = {
     ),
     "mean before convolution": mean_before_convolution,
     "fold scales": lambda r: ([small(r, 5), nn.BatchNorm3d(5).eval()], size(r)),
+    "cancel the bias": lambda r: (
+        [small(r, 5), r.choice([nn.InstanceNorm3d(5, affine=r.random() < 0.5), nn.GroupNorm(5, 5)])],
+        size(r),
+    ),
     "skip unread outputs": lambda r: ([nn.Conv3d(2, 3, 1), nn.MaxPool3d(2)], [2 * n + 1 for n in size(r)]),
     "recompute the convolution": lambda r: ([nn.Conv3d(1, 16, 1), nn.GroupNorm(r.choice([2, 16]), 16)], (8, 32, 32)),
 }
@@ -76,4 +81,16 @@ def test_rule(device, seed, launches, full_float32, rule):
     with torch.no_grad():
         assert rule in str(voxfuse.explain(model, input))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert launches
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm3d(4), nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(4, 4)])
+def test_a_cancelled_bias_keeps_its_gradient_and_its_nan(device, launches, full_float32, norm):
+    model = randomise(nn.Sequential(nn.Conv3d(2, 4, 3), copy.deepcopy(norm), nn.Tanh())).to(device)
+    input = torch.randn(2, 2, 5, 6, 7, device=device)
+    assert_matches_float64(model, [input])
+    model(input).sum().backward()
+    assert not model[0].bias.grad.any()
+    model[0].bias.data[1] = torch.nan
+    assert model(input).isnan().flatten(2).all(2).tolist() == [[False, True, False, False]] * 2
     assert launches

@@ -15,7 +15,8 @@ from torch.fx import Graph, GraphModule
 from voxfuse.calls import PLAIN_TYPES
 from voxfuse.graph.anchors import Settings
 from voxfuse.graph.channels_last import prefer_channels_last
-from voxfuse.graph.decompositions import decompositions, replace_early
+from voxfuse.graph.decompositions import decompositions
+from voxfuse.graph.early import replace_early
 from voxfuse.graph.nodes import hint, results_of, value
 from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.report import Decision

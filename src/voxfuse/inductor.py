@@ -15,8 +15,10 @@ from torch.fx import Graph, GraphModule
 from voxfuse import ops
 from voxfuse.execute import program_of
 from voxfuse.graph.anchors import Settings
+from voxfuse.graph.batching import batch_small_values
 from voxfuse.graph.channels_last import prefer_channels_last
-from voxfuse.graph.decompositions import decompositions, replace_early
+from voxfuse.graph.decompositions import decompositions
+from voxfuse.graph.early import replace_early
 from voxfuse.graph.nodes import is_tensor, value
 from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.rewrite import rewrite
@@ -59,6 +61,7 @@ class _FusionPass(CustomGraphPass):
         fix_pool_indices(graph)
         unroll_pools(graph)
         mark_stored_values(graph)
+        batch_small_values(graph)
         on_gpu = next((node for node in graph.nodes if is_tensor(node) and value(node).is_cuda), None)
         for decision in decisions:
             if on_gpu and decision.plan and decision.problem:

@@ -265,11 +265,12 @@ bias_gradient = _register(
 )
 
 
-def _to_channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last_3d).copy_(weight)
+def _convert_weight(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    layout = torch.channels_last_3d if channels_last else torch.contiguous_format
+    return torch.empty_like(weight, dtype=dtype, memory_format=layout).copy_(weight)
 
 
 # An operator only to keep it from Inductor, whose kernel for a filter's few taps takes twice as long as PyTorch's.
-to_channels_last = _register(
-    "to_channels_last(Tensor weight, ScalarType dtype) -> Tensor", _to_channels_last, _to_channels_last
+convert_weight = _register(
+    "convert_weight(Tensor weight, ScalarType dtype, bool channels_last) -> Tensor", _convert_weight, _convert_weight
 )

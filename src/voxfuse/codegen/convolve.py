@@ -112,17 +112,19 @@ def region_program(problem: RegionProblem, plan: ConvolvePlan, weight: Layout, n
     calls = {} if kernel.packs_own_weights else {pack: "pack_weights<G>(arguments)"}
     calls[convolve] = f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)"
 
-    # The port of a statistic writes summaries into the workspace, and a launch of its own merges them.
-    scratch, workspace_bytes = [(0, (0, 0, 0, 0, 0))], kernel.packed_bytes
+    # The port of a statistic writes summaries into the workspace, and one more launch merges them.
+    scratch, workspace_bytes, merges = [(0, (0, 0, 0, 0, 0))], kernel.packed_bytes, []
     summaries = math.prod(schedule.tiles) * consumers * 4
     for index in statistics:
         output, port = outputs[index], len(problem.operands) + index
         results, slots[port] = slots[port], FIRST_SCRATCH + len(scratch)
         scratch.append((workspace_bytes, (output.channels * summaries, summaries, 1, 0, 0)))
         workspace_bytes += problem.samples * output.channels * summaries * CELL_BYTES
-        merge = Launch(f"{name}_merge{index}", ceil_div(problem.samples * output.channels, 4), WARPGROUP)
         tensors = f"arguments.tensors[{slots[port]}], arguments.tensors[{results}]"
-        calls[merge] = f"merge_summaries<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})"
+        merges.append(f"merge_summaries<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})")
+    if merges:
+        warps = problem.samples * max(outputs[index].channels for index in statistics)
+        calls[Launch(f"{name}_merge", ceil_div(warps, 4), WARPGROUP)] = "; ".join(merges)
 
     headers = {"operations", *(_PORT_HEADERS.get(port.kind, "access") for port in kernel.ports)}
     definitions = [

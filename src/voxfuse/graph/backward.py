@@ -7,8 +7,9 @@ from voxfuse.graph.anchors import Settings, convolution_of
 from voxfuse.graph.choice import cheapest_feed
 from voxfuse.graph.declined import prepare_gradient_for_cudnn
 from voxfuse.graph.feed import Feed, feeds
-from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, replace, shape, value
+from voxfuse.graph.nodes import Builder, aten, layout_hint, named_arguments, replace, results_of, shape, value
 from voxfuse.graph.report import Decision
+from voxfuse.graph.vocabulary import is_cast
 from voxfuse.planner.gradient_search import plan_gradient
 from voxfuse.planner.problems import GradientProblem
 from voxfuse.region import Convolution, as_text
@@ -33,6 +34,15 @@ def _input_gradient(result: Node, gradient: Node, weight: Node, convolution: Con
     return node
 
 
+def _return_with_strides_of(weight: Node, result: Node) -> None:
+    """Inductor would give the gradient the layout of the convolution's input, and autograd would copy it back."""
+    promised = result.graph.output_node().meta.get("original_output_strides")
+    if promised and result.meta.get("partitioner_tag") == "is_backward" and value(weight).is_contiguous():
+        for index, returned in enumerate(results_of(result.graph)):
+            if returned is result or (returned in result.users and is_cast(returned)):
+                promised[index] = value(weight).stride()
+
+
 def _weight_gradient(result: Node, call: Node, convolution: Convolution, settings: Settings) -> Decision:
     gradient, input, weight = _tensors(call)
     gpu, plain = settings.gpu(input), Feed.plain(input, convolution)
@@ -43,8 +53,9 @@ def _weight_gradient(result: Node, call: Node, convolution: Convolution, setting
     choices = [plain] if convolution.transposed else feeds(input, convolution, call)
     feed = cheapest_feed(choices, plain, problem_of, plan_gradient, call, gpu, settings.forces(input))
     name = f"weight gradient of {convolution}"
+    _return_with_strides_of(weight, result)
     if isinstance(feed, str):
-        prepare_gradient_for_cudnn(call, input, weight)
+        prepare_gradient_for_cudnn(call, result, input, weight)
         return Decision(name, declined=feed)
     problem, build = problem_of(feed), Builder(result)
     arguments = as_text(feed.prologue), feed.arguments(build), gradient, weight, *feed.convolution.arguments

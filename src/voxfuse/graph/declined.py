@@ -5,8 +5,10 @@ from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.graph.anchors import Anchor
-from voxfuse.graph.nodes import Builder, aten, erase_if_dead, is_channels_last, value
+from voxfuse.graph.nodes import Builder, aten, erase_if_dead, is_channels_last, replace, value
 from voxfuse.graph.vocabulary import is_cast, is_float
+from voxfuse.layout import dense_strides
+from voxfuse.region import CHANNELS_LAST
 
 
 def _split_off_bias(anchor: Anchor, bias: Node) -> None:
@@ -20,7 +22,7 @@ def _split_off_bias(anchor: Anchor, bias: Node) -> None:
 def _convert_weight(anchor: Anchor) -> None:
     weight = anchor.weight
     source = weight.all_input_nodes[0] if is_cast(weight) and is_float(weight.all_input_nodes[0]) else weight
-    anchor.node.update_arg(1, Builder(anchor.node)(ops.to_channels_last, source, value(weight).dtype))
+    anchor.node.update_arg(1, Builder(anchor.node)(ops.convert_weight, source, value(weight).dtype, True))
     erase_if_dead(weight)
 
 
@@ -34,11 +36,20 @@ def prepare_for_cudnn(anchor: Anchor) -> None:
         _convert_weight(anchor)
 
 
-def prepare_gradient_for_cudnn(call: Node, input: Node, weight: Node) -> None:
-    """PyTorch would copy the weight to channels-last, though its gradient needs only its shape."""
-    if is_channels_last(input):
-        like = value(weight)
-        options = {"dtype": like.dtype, "device": like.device, "memory_format": torch.channels_last_3d}
-        blank = Builder(weight)(aten.empty.memory_format, list(like.shape), **options)
-        call.prepend(blank)
-        call.update_arg(2, blank)
+def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: Node) -> None:
+    """PyTorch would copy the weight to channels-last, though its gradient needs only its shape.
+
+    It would also widen that gradient in one pass, and give it the parameter's strides in another.
+    """
+    like = value(weight)
+    if not is_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
+        return
+    strides = list(dense_strides(like.shape, CHANNELS_LAST))
+    blank = Builder(weight, call)(
+        aten.empty_strided.default, list(like.shape), strides, dtype=like.dtype, device=like.device
+    )
+    call.update_arg(2, blank)
+    erase_if_dead(weight)
+    for cast in filter(is_cast, list(result.users)):
+        if like.is_contiguous():
+            replace(cast, Builder(cast)(ops.convert_weight, result, value(cast).dtype, False))

@@ -5,16 +5,12 @@ volume where it lies, and leave the groups to arithmetic on the small result.
 """
 
 from collections.abc import Callable
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor.decomposition import select_decomp_table
-from torch.fx import Graph, GraphModule
-from torch.nn import functional
 
-from voxfuse.graph.interpolation import gather_trilinear_gradients
 from voxfuse.graph.vocabulary import VOLUME
 
 
@@ -83,29 +79,3 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         torch.ops.aten.native_group_norm.default: _group_norm,
         torch.ops.aten.native_group_norm_backward.default: _group_norm_backward,
     }
-
-
-def _instance_norms_as_group_norms(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=functional.instance_norm):
-        call = signature(functional.instance_norm).bind(*node.args, **node.kwargs)
-        call.apply_defaults()
-        input, running_mean, running_variance, weight, bias, own_statistics, _, eps = call.args
-        result = node.meta["example_value"]
-        keeps_statistics = running_mean is not None or running_variance is not None or own_statistics is not True
-        if result.dim() != 5 or type(result.shape[1]) is not int or keeps_statistics or (bias and not weight):
-            continue
-        with graph.inserting_before(node):
-            if weight is not None:
-                input = graph.call_method("to", (input, weight.meta["example_value"].dtype))
-            normalised = graph.call_function(functional.group_norm, (input, result.shape[1], weight, bias, eps))
-            # Autocast widens a group norm's result, but not an instance norm's.
-            narrowed = graph.call_method("to", (normalised, result.dtype), {"memory_format": torch.contiguous_format})
-        node.replace_all_uses_with(narrowed, propagate_meta=True)
-        graph.erase_node(node)
-
-
-def replace_early(module: GraphModule) -> None:
-    """In Dynamo's graph, since autograd takes these operators apart before any decomposition sees them."""
-    _instance_norms_as_group_norms(module.graph)
-    gather_trilinear_gradients(module.graph)
-    module.recompile()

@@ -132,11 +132,11 @@ def replace(node: Node, replacement: Node) -> None:
 
 
 class Builder:
-    """Inserts nodes before a tensor's node, and gives each its fake value."""
+    """Inserts nodes on behalf of a tensor's node, by default just before it, and gives each its fake value."""
 
-    def __init__(self, before: Node) -> None:
-        self._before, self._graph = before, before.graph
-        self._fake_mode = value(before).fake_mode
+    def __init__(self, origin: Node, before: Node | None = None) -> None:
+        self._origin, self._before, self._graph = origin, before or origin, origin.graph
+        self._fake_mode = value(origin).fake_mode
         self.built: list[Node] = []
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -145,7 +145,7 @@ class Builder:
             return self._record(self._graph.call_function(target, args, kwargs))
 
     def _record(self, node: Node) -> Node:
-        node.meta.update({key: self._before.meta[key] for key in _INHERITED_META if key in self._before.meta})
+        node.meta.update({key: self._origin.meta[key] for key in _INHERITED_META if key in self._origin.meta})
         refresh(node, self._fake_mode)
         self.built.append(node)
         return node

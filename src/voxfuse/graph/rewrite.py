@@ -5,6 +5,7 @@ from torch.fx import Graph
 
 from voxfuse.graph.anchors import Settings, read_anchor
 from voxfuse.graph.backward import split_backward
+from voxfuse.graph.early import early_rules
 from voxfuse.graph.fusion import fuse
 from voxfuse.graph.nodes import aten, reads_strides
 from voxfuse.graph.report import Decision
@@ -23,6 +24,6 @@ def rewrite(graph: Graph, settings: Settings) -> list[Decision]:
     while anchor := next(filter(None, (read_anchor(node) for node in graph.nodes if node not in seen)), None):
         seen.add(anchor.node)
         if anchor.node.users:
-            decisions.append(fuse(anchor, settings, rules.get(anchor.node, [])))
+            decisions.append(fuse(anchor, settings, early_rules(anchor.node) + rules.get(anchor.node, [])))
             stable_topological_sort(graph)
     return decisions

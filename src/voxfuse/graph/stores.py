@@ -27,6 +27,7 @@ from voxfuse.graph.nodes import (
 from voxfuse.graph.vocabulary import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
 
 THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
+STORED = "inductor_realize_to_strides"  # in a node's meta
 _LARGEST_UNROLLED_WINDOW = 8
 
 
@@ -74,4 +75,4 @@ def mark_stored_values(graph: Graph) -> None:
             stored += [other for other in operands if not is_volume(other) and _is_worked_out(other)]
     for node in stored:
         if node.op == "call_function":
-            node.meta["inductor_realize_to_strides"] = True
+            node.meta[STORED] = True

@@ -157,7 +157,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, ep
     requested = items * item_steps * product.parts * tile.slices * tile.requested_bytes(problem.input)
     seconds = overlapped(fit.MEMORY_OVERLAP, busy, _memory_seconds(gpu, moved, problem.input.bytes, requested))
     seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
-    launches = 2 - kernel.packs_own_weights + len(outputs) - len(layouts)
+    launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))
     return Schedule(triple((runs, down, across)), run_planes, min(room, items), seconds + launches * LAUNCH_SECONDS)
 
 
