@@ -73,6 +73,24 @@ def test_activations_run_inside_the_kernel(device, launches, full_float32, names
     assert len(launches) == len(names)
 
 
+@pytest.mark.parametrize(
+    ("reduce", "compiler"),
+    [
+        (lambda t: t.min(3).values, voxfuse.optimize),
+        (lambda t: t.mean(4), through_inductor),
+        (lambda t: t.flatten(3).amax(3), voxfuse.optimize),
+        (lambda t: t.sum((0, 4)), voxfuse.optimize),
+    ],
+)
+def test_reductions_within_a_plane(device, launches, full_float32, reduce, compiler):
+    model = nn.Sequential(nn.Conv3d(2, 6, 1), nn.Tanh(), Apply(reduce)).to(device)
+    input = torch.randn(2, 2, 3, 11, 21, device=device)
+    with torch.no_grad():
+        assert "ends before" not in str(voxfuse.explain(model, input))
+    assert_matches_float64(model, [input], backward=False, compiler=compiler)
+    assert ["Pool<" in program.source for program in launches] == [True]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("backward", [False, True])
 def test_sixteen_bits(device, launches, dtype, backward):

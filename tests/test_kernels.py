@@ -17,6 +17,7 @@ from support import (
 from voxfuse.codegen.convolve import region_program
 from voxfuse.codegen.correlate import gradient_program
 from voxfuse.execute import LoadedProgram
+from voxfuse.graph.vocabulary import IN_PLANE
 from voxfuse.layout import Layout
 from voxfuse.modes import DTYPE_NAMES, gpu_of
 from voxfuse.planner import gradient_search, search
@@ -83,7 +84,8 @@ def reduce_exactly(values, output):
         return values
     for axis, window in enumerate(output.window or (0, 0, 0), 2):
         length = window or values.shape[axis]
-        values = REDUCTIONS[output.reduction](values.unfold(axis, length, length), -1)
+        windows = values.split(length, axis)[: None if output.ragged else values.shape[axis] // length]
+        values = torch.stack([REDUCTIONS[output.reduction](each, axis) for each in windows], axis)
     return values
 
 
@@ -114,6 +116,9 @@ def test_epilogue_ports(device, seed):
         Output(store.step, store.channels, "float32", reduction=random.choice([*REDUCTIONS, "Moments", "Moments"])),
     ]
     outputs = random.sample(choices, random.randint(1, 2))
+    if random.random() < 0.2 and all(stride in (1, 2) for stride in convolution.stride):
+        kind, window = random.choice(["Sum", "Max", "Min"]), random.choice(list(IN_PLANE.values()))
+        outputs[0] = replace(store, reduction=kind, window=window, ragged=True)
     region = Region(convolution, tuple(steps), tuple(outputs))
     problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, terms)
     results = run_random_plan(random, with_random_index(random, problem), input, weight, operands)

@@ -31,7 +31,7 @@ def mean_before_convolution(random):
     while True:
         layer, size, output_size = any_convolution(random)
         if output_size[0] > 1:
-            axes = random.choice([(2,), (2, 3, 4), (1, 2, 3, 4)])
+            axes = random.choice([(2,), (2, 3, 4), (1, 2, 3, 4), *[(3, 4)] * (min(output_size) > 1)])
             return [layer, Apply(lambda t: t.mean(axes))], size  # noqa: B023
 
 

@@ -171,6 +171,7 @@ class Output:
     order: Order = DEFAULT_ORDER
     reduction: str = ""
     window: Triple | None = None
+    ragged: bool = False  # whether the windows that a plane's edge cuts short are kept
 
     @property
     def is_store(self) -> bool:
@@ -184,7 +185,8 @@ class Output:
         if self.is_statistic:
             size = (2 if self.reduction == "Moments" else 1, 1, 1)
         elif self.window:
-            size = [n // window if window else 1 for n, window in zip(size, self.window, strict=True)]
+            lengths = zip(size, self.window, strict=True)
+            size = [(n + (window - 1) * self.ragged) // window if window else 1 for n, window in lengths]
         return (samples, self.channels, *size)
 
 
@@ -210,7 +212,7 @@ class Region:
 
     def used_size(self, size: Sequence[int]) -> Triple:
         """Leaves out the edge of the convolution's output that no pooling window reaches."""
-        windows = [output.window or (1, 1, 1) for output in self.outputs]
+        windows = [output.window if output.window and not output.ragged else (1, 1, 1) for output in self.outputs]
         return triple([max(n - n % (window[axis] or 1) for window in windows) for axis, n in enumerate(size)])
 
 

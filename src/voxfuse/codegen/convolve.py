@@ -29,7 +29,8 @@ def _port_type(port: Port, output: Output | None) -> str:
     if output is None:
         arguments = f"{element}, {channels}" + f", {runs}" * (port.kind == "VolumeOperand")
     elif output.window:
-        arguments = f"{element}, {output.reduction}, {channels}, {', '.join(map(str, output.window))}"
+        window = ", ".join(map(str, (*output.window, output.ragged))).lower()
+        arguments = f"{element}, {output.reduction}, {channels}, {window}"
     elif output.is_statistic:
         arguments = f"{_statistic(output)}, {channels}"
     else:

@@ -27,6 +27,7 @@ from voxfuse.graph.nodes import (
 from voxfuse.graph.vocabulary import (
     CHANNELS,
     DEPTH,
+    IN_PLANE,
     VOLUME,
     Reduction,
     emit_pool,
@@ -108,8 +109,8 @@ def sink_reshape(node: Node, build: Builder, lineage: Lineage) -> Node | None:
 
 
 def is_canonical(node: Node, reduction: Reduction) -> bool:
-    """A reduction that an epilogue has: in float32, keeping its axes, over the channels, the depth or the volume."""
-    axes = (VOLUME,) if reduction.kind == "Variance" else (VOLUME, CHANNELS, DEPTH)
+    """A reduction that an epilogue has: in float32, and keeping its axes."""
+    axes = (VOLUME,) if reduction.kind == "Variance" else (VOLUME, CHANNELS, DEPTH, *IN_PLANE)
     float32 = value(node).dtype == value(reduction.source).dtype == torch.float32
     direct = reduction.source in node.all_input_nodes and not reduction.correction
     return float32 and direct and reduction.axes in axes and len(shape(node)) == len(shape(reduction.source)) == 5
@@ -122,8 +123,16 @@ def _variance(build: Builder, source: Node, axes: tuple[int, ...]) -> Node:
     return emit_reduction(build, "Mean", build(aten.mul.Tensor, deviation, deviation), axes)
 
 
+def _first_axes(node: Node, reduction: Reduction) -> list[tuple[int, ...]]:
+    """A norm or a softmax within a plane is left whole, since Inductor needs only one pass for it."""
+    if reduction.kind == "Variance":
+        return [VOLUME, CHANNELS]
+    is_alone = len(reduction.source.users) == 1 and packet(node.all_input_nodes[0]) is not aten.var_mean
+    return [VOLUME, CHANNELS, DEPTH, *(IN_PLANE if is_alone else ())]
+
+
 def split_reduction(node: Node, build: Builder, lineage: Lineage) -> Node | None:
-    """Reduces each volume, the channels or the depth first, and the rest of the axes on the small result."""
+    """Reduces axes that a kernel has first, and the rest on the small result."""
     reduction = read_reduction(node)
     if reduction is None or (base := unreshaped(reduction.source)) not in lineage:
         return None
@@ -131,7 +140,7 @@ def split_reduction(node: Node, build: Builder, lineage: Lineage) -> Node | None
     if (base is reduction.source and is_canonical(node, reduction)) or not (groups := axis_groups(before, after)):
         return None
     reduced = {axis for group in groups if set(group[1]) <= set(reduction.axes) for axis in group[0]}
-    for first in (VOLUME, CHANNELS, DEPTH)[: 2 if kind == "Variance" else 3]:
+    for first in _first_axes(node, reduction):
         if reduced & set(first) and all_ones(before[axis] for axis in first if axis not in reduced):
             break
     else:

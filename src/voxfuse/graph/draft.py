@@ -13,8 +13,8 @@ from voxfuse.graph.lineage import lies_on, reduces_channels
 from voxfuse.graph.memory import cone_of, is_in_memory
 from voxfuse.graph.nodes import is_volume, packet, padded_shape, same, shape, value
 from voxfuse.graph.vocabulary import (
-    DEPTH,
-    VOLUME,
+    CHANNELS,
+    IN_PLANE,
     inductor_can_fuse,
     is_float,
     is_pool,
@@ -91,8 +91,10 @@ def _pointwise_refusal(node: Node, draft: Draft, descendants: Collection[Node]) 
 def _reduction_refusal(node: Node, after_saved: Collection[Node]) -> str | None:
     reduction = read_reduction(node)
     assert reduction
-    if not is_canonical(node, reduction) or not (reduction.axes in (VOLUME, DEPTH) or reduces_channels(node)):
-        return "a kernel reduces only over the channels, the depth or the whole volume"
+    if not is_canonical(node, reduction) or (reduction.axes == CHANNELS and not reduces_channels(node)):
+        return "kernels have no such reduction over these axes"
+    if reduction.axes in IN_PLANE and len(reduction.source.users) > 1:
+        return "its input is needed elsewhere, and one pass serves both"
     if reduction.kind in ("Max", "Min") and reduction.source in after_saved:
         # The backward pass would recompute the input, and look for the elements that equal our result bit for bit.
         return "its gradient needs the same rounding as the backward pass"

@@ -11,10 +11,23 @@ from voxfuse.graph.anchors import Settings
 from voxfuse.graph.draft import Draft
 from voxfuse.graph.feed import Feed
 from voxfuse.graph.memory import is_copy
-from voxfuse.graph.nodes import Builder, aten, erase_if_dead, hint, layout_hint, order_of, padded_shape, shape, value
+from voxfuse.graph.nodes import (
+    Builder,
+    aten,
+    erase_if_dead,
+    hint,
+    layout_hint,
+    order_of,
+    padded_shape,
+    product,
+    shape,
+    value,
+)
 from voxfuse.graph.vocabulary import (
     DEPTH,
+    IN_PLANE,
     ROUNDINGS,
+    emit_reduction,
     is_float,
     read_constant,
     read_pointwise,
@@ -23,7 +36,18 @@ from voxfuse.graph.vocabulary import (
 )
 from voxfuse.modes import DTYPE_NAMES
 from voxfuse.planner.problems import RegionProblem
-from voxfuse.region import WHOLE_DEPTH, Output, Region, Step, as_text
+from voxfuse.region import CHANNELS_LAST, WHOLE_DEPTH, Output, Region, Step, as_text
+
+
+def _finished(build: Builder, node: Node, windows: Node, kind: str) -> Node:
+    """A reduction within a plane, from its results over windows."""
+    reduction = read_reduction(node)
+    assert reduction
+    result = emit_reduction(build, kind, windows, reduction.axes)
+    if reduction.kind == "Mean":
+        result = build(aten.div.Tensor, result, product(shape(reduction.source)[axis] for axis in reduction.axes))
+    result.meta["val"] = value(node)
+    return result
 
 
 class Lowering:
@@ -97,6 +121,9 @@ class Lowering:
         assert reduction
         if reduction.axes == DEPTH:
             return changed(output, reduction=reduction.kind, window=WHOLE_DEPTH), None
+        if window := IN_PLANE.get(reduction.axes):
+            kind = "Sum" if reduction.kind == "Mean" else reduction.kind
+            return changed(output, order=CHANNELS_LAST, reduction=kind, window=window, ragged=True), None
         if has_moments and reduction.kind in ("Mean", "Variance"):
             return Output(output.step, output.channels, "float32", reduction="Moments"), int(reduction.kind != "Mean")
         return Output(output.step, output.channels, "float32", reduction=reduction.kind), None
@@ -113,7 +140,7 @@ class Lowering:
         call = build(ops.run_region, as_text(self.region), self.feed.arguments(build), anchor.weight, operands, size)
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
-            result = outputs[output]
+            result = _finished(build, node, outputs[output], output.reduction) if output.ragged else outputs[output]
             node.replace_all_uses_with(
                 result if moment is None else build(aten.slice.Tensor, result, 2, moment, moment + 1)
             )

@@ -13,6 +13,8 @@ from voxfuse.modes import DTYPE_NAMES
 from voxfuse.region import Triple, triple
 
 CHANNELS, DEPTH, VOLUME = (1,), (2,), (2, 3, 4)
+# No tile need span a plane. So a kernel reduces these axes over a window, and leaves the rest to a small pass.
+IN_PLANE: dict[tuple[int, ...], Triple] = {(3, 4): (1, 2, 8), (4,): (1, 1, 8), (3,): (1, 4, 1)}
 ROUNDINGS = {torch.float16: "RoundFloat16", torch.bfloat16: "RoundBfloat16"}
 
 # To the rows of operations.cuh. Activations arrive decomposed into these.

@@ -5,8 +5,8 @@
 namespace voxfuse {
 
 // A window's rows lie within a thread and its columns within a warp; its planes arrive one after another.
-// `Planes` = 0 is the whole depth.
-template <class G, class T, class Reduction, int Channels, int Planes, int Rows, int Columns>
+// `Planes` = 0 is the whole depth. `Ragged` keeps the windows that a plane's edge cuts short.
+template <class G, class T, class Reduction, int Channels, int Planes, int Rows, int Columns, bool Ragged>
 struct Pool : Port {
   using P = Place<G>;
   static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
@@ -21,7 +21,7 @@ struct Pool : Port {
   VF_DEVICE void write(const P& place, const Fragment<P::kLines, P::kColumns, Channels>& values) {
     values.for_each([&](int line, int column, int channel) {
       float& window = windows.at[line / Rows][column / kOwnColumns][channel];
-      window = Reduction::apply(window, values(line, column, channel));
+      if (!Ragged || place.has_position(line, column)) window = Reduction::apply(window, values(line, column, channel));
     });
     const unsigned planes = Planes ? Planes : place.sizes.output.depth;
     if (Planes ? (place.plane + 1) % planes != 0 : place.plane + 1 != planes) return;
@@ -29,8 +29,8 @@ struct Pool : Port {
     windows.for_each([&](int line, int column, int channel) {
       const float total = across_lanes<Reduction, 4, 4 * kQuads>(windows(line, column, channel));
       const unsigned y = place.row(line * Rows), x = place.column(line * Rows, column * kOwnColumns);
-      const bool wanted = (x % Columns == 0) & (y + Rows <= unsigned(place.sizes.output.rows)) &
-                          (x + Columns <= unsigned(place.sizes.output.columns)) &
+      const bool wanted = (x % Columns == 0) & (y + (Ragged ? 1 : Rows) <= unsigned(place.sizes.output.rows)) &
+                          (x + (Ragged ? 1 : Columns) <= unsigned(place.sizes.output.columns)) &
                           (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns)) &
                           place.template owns_channel<Channels>(channel);
       const auto offset = offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Channels>(channel),
