@@ -68,7 +68,7 @@ class Turns:
             self.give_back()
 
 
-def work(name, contestants, results):
+def work(name, contestants, built, results):
     """The process that compiles our side also checks it."""
     (workload,), steps, first_calls, accuracy = find_workloads([name]), {}, {}, None
     turns = Turns(workload.trains)
@@ -77,8 +77,10 @@ def work(name, contestants, results):
         with DEVICE:
             model = randomise(workload.model())
         inputs = varied(measure.inputs_on(DEVICE, workload))
-        for each in contestants:
-            twin, twin_inputs = each.prepared(model, inputs)
+        twins = [each.prepared(model, inputs) for each in contestants]
+        torch.cuda.synchronize()
+        built.wait()
+        for each, (twin, twin_inputs) in zip(contestants, twins, strict=True):
             steps[each] = measure.step_of(workload, twin, twin_inputs)
             if not each.compiles:
                 turns.take()
@@ -93,6 +95,8 @@ def work(name, contestants, results):
                     floor = measure.floor_of(workload, model, inputs)
                 print(f"{name}: {accuracy}", flush=True)
     finally:
+        if not steps:
+            built.abort()
         with COMPILING.get_lock():
             COMPILING.value -= 1
         turns.give_back()
@@ -122,9 +126,12 @@ def main(path, *names):
         for compiled in (each for each in contestants if each.compiles):
             # Eager shares the process of its layout, and so the autotuning that has been done there.
             eager = [each for each in contestants if not each.compiles and each.layout == compiled.layout]
-            jobs.append((workload.name, [compiled] if compiled.name == measure.OURS else [compiled, *eager]))
-    COMPILING.value, parts = len(jobs), PROCESSES.Queue()
-    processes = [PROCESSES.Process(target=in_own_cache, args=(*job, parts)) for job in jobs]
+            # In channels-last it goes first, while the GPU is free. First calls are compared in the default layout.
+            goes_first = workload.trains and compiled.layout == torch.channels_last_3d
+            rivals = [*eager, compiled] if goes_first else [compiled, *eager]
+            jobs.append((workload.name, [compiled] if compiled.name == measure.OURS else rivals))
+    COMPILING.value, built, parts = len(jobs), PROCESSES.Barrier(len(jobs)), PROCESSES.Queue()
+    processes = [PROCESSES.Process(target=in_own_cache, args=(*job, built, parts)) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
