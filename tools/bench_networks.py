@@ -3,7 +3,7 @@
 python tools/bench_networks.py results.json [NAME ...]
 
 Each starts with empty caches and one Inductor thread. They take turns on the GPU, and nothing is timed until three
-quarters of the cores are idle.
+quarters of the cores are idle. A network is left out of the results if any of its processes fails.
 """
 
 import multiprocessing
@@ -138,14 +138,15 @@ def main(path, *names):
         process.join()
 
     found = [parts.get() for process in processes if process.exitcode == 0]
+    failed = {name for (name, _), process in zip(jobs, processes, strict=True) if process.exitcode}
     results = [
         replace(ours, costs={k: cost for part in found if part.name == ours.name for k, cost in part.costs.items()})
         for ours in found
-        if ours.accuracy
+        if ours.accuracy and ours.name not in failed
     ]
     Path(path).write_text(present.as_json(results, DEVICE), encoding="utf-8")
     Console(width=200).print(present.table(results))
-    sys.exit(len(found) < len(jobs) or not all(result.accuracy.passed for result in results))
+    sys.exit(bool(failed) or not all(result.accuracy.passed for result in results))
 
 
 if __name__ == "__main__":
