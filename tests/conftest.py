@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import os
+import subprocess
 
 import pytest
 import torch
@@ -13,6 +15,12 @@ def pytest_configure():
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all of PyTorch's."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
@@ -22,6 +30,17 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """Keeps the suite's many kernels out of the user's cache, unless one is named."""
     os.environ.setdefault("VOXFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_math_header(tmp_path_factory):
+    """Parsing it takes much of each emulated kernel's build. g++ finds this copy on its include path."""
+    folder = tmp_path_factory.mktemp("headers")
+    (folder / "source.h").write_text("#include <math.h>\n")
+    subprocess.run(["c++", "-std=c++17", "-fPIC", "source.h", "-o", "math.h.gch"], cwd=folder, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CPLUS_INCLUDE_PATH", str(folder), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)
