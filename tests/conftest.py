@@ -9,6 +9,7 @@ from support import use_precision
 
 import voxfuse
 from voxfuse.execute import LoadedProgram
+from voxfuse.runtime import emulator
 
 
 def pytest_configure():
@@ -37,7 +38,8 @@ def precompiled_math_header(tmp_path_factory):
     """Parsing it takes much of each emulated kernel's build. g++ finds this copy on its include path."""
     folder = tmp_path_factory.mktemp("headers")
     (folder / "source.h").write_text("#include <math.h>\n")
-    subprocess.run(["c++", "-std=c++17", "-fPIC", "source.h", "-o", "math.h.gch"], cwd=folder, check=True)
+    compiler, _ = emulator._compiler()
+    subprocess.run([*compiler, "-std=c++17", "-fPIC", "source.h", "-o", "math.h.gch"], cwd=folder, check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CPLUS_INCLUDE_PATH", str(folder), prepend=os.pathsep)
         yield
