@@ -68,10 +68,8 @@ class Turns:
             self.give_back()
 
 
-def work(name, contestants, built, results):
-    """The process that compiles our side also checks it."""
-    (workload,), steps, first_calls, accuracy = find_workloads([name]), {}, {}, None
-    turns = Turns(workload.trains)
+def build(workload, contestants, built):
+    """Waits for every other process to build or fail, since building uses the GPU out of turn."""
     try:
         torch.manual_seed(0)
         with DEVICE:
@@ -79,7 +77,17 @@ def work(name, contestants, built, results):
         inputs = varied(measure.inputs_on(DEVICE, workload))
         twins = [each.prepared(model, inputs) for each in contestants]
         torch.cuda.synchronize()
+        return model, inputs, twins
+    finally:
         built.wait()
+
+
+def work(name, contestants, built, results):
+    """The process that compiles our side also checks it."""
+    (workload,), steps, first_calls, accuracy = find_workloads([name]), {}, {}, None
+    turns = Turns(workload.trains)
+    try:
+        model, inputs, twins = build(workload, contestants, built)
         for each, (twin, twin_inputs) in zip(contestants, twins, strict=True):
             steps[each] = measure.step_of(workload, twin, twin_inputs)
             if not each.compiles:
@@ -95,8 +103,6 @@ def work(name, contestants, built, results):
                     floor = measure.floor_of(workload, model, inputs)
                 print(f"{name}: {accuracy}", flush=True)
     finally:
-        if not steps:
-            built.abort()
         with COMPILING.get_lock():
             COMPILING.value -= 1
         turns.give_back()
