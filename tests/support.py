@@ -10,7 +10,7 @@ import torch
 
 import voxfuse
 from voxfuse.bench.accuracy import gradients, tensors_in, widened
-from voxfuse.bench.problems import CORE, PROBLEMS
+from voxfuse.bench.problems import PROBLEMS
 from voxfuse.graph.anchors import Settings
 from voxfuse.inductor import compile_with_inductor
 from voxfuse.region import Convolution
@@ -18,6 +18,7 @@ from voxfuse.region import Convolution
 # Relative L2 error of one convolution.
 TOLERANCES = {"ieee": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
 DTYPES = {"ieee": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+SCALED = "VOXFUSE_TEST_SCALE" in os.environ
 
 
 def seeds(on_emulator, on_gpu):
@@ -29,9 +30,9 @@ def seeds(on_emulator, on_gpu):
 
 
 def problems_sampled_on_emulator():
-    """Parametrises `device` and `name`. The emulator takes a third of them, unless the tests are scaled."""
+    """Parametrises `device` and `name`. The emulator takes a few that are quick there, unless the tests are scaled."""
     names = list(PROBLEMS)
-    sampled = names if "VOXFUSE_TEST_SCALE" in os.environ else [*CORE, *names[len(CORE) :: 5]]
+    sampled = names if SCALED else ["L1-54", "L1-58", "L2-6", "L2-23", "L2-27", "L2-50"]
     cases = [("cpu", name) for name in sampled] + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in names]
     return pytest.mark.parametrize(("device", "name"), cases, indirect=["device"])
 

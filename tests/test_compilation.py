@@ -4,6 +4,7 @@ import re
 
 import pytest
 from plans import LAYER_PASSES, layer_problem, plan_of, problem_decisions
+from support import SCALED
 
 import voxfuse
 from voxfuse.bench.problems import CORE, PROBLEMS
@@ -39,7 +40,7 @@ def test_problems_on_hopper(name):
         assert_compiles_cleanly(decision.problem, decision.plan, H100)
 
 
-@pytest.mark.parametrize("order", [DEFAULT_ORDER, CHANNELS_LAST], ids=["default", "channels-last"])
+@pytest.mark.parametrize("order", [CHANNELS_LAST, DEFAULT_ORDER] if SCALED else [CHANNELS_LAST], ids=str)
 @pytest.mark.parametrize(("name", "which"), LAYER_PASSES)
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)

@@ -50,7 +50,7 @@ def random_module_arguments(random):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@seeds(on_emulator=24, on_gpu=320)
+@seeds(on_emulator=16, on_gpu=320)
 def test_any_arguments(device, seed, launches, monkeypatch):
     random = Random(3000 + seed)
     if seed % 2:

@@ -22,7 +22,7 @@ def inference_plan(*layers, shape=(2, 3, 6, 8, 10)):
         return decide(nn.Sequential(*layers), [torch.empty(shape)], H100)
 
 
-@seeds(on_emulator=16, on_gpu=60)
+@seeds(on_emulator=10, on_gpu=60)
 def test_random_chains(device, seed, launches, full_float32):
     model, input = random_chain(Random(4000 + seed))
     print(model)

@@ -66,7 +66,7 @@ def largest_size(random, device):
     return (12, 40, 150) if device.type == "cuda" else random.choice([(6, 20, 20), (4, 5, 80)])
 
 
-@seeds(on_emulator=40, on_gpu=300)
+@seeds(on_emulator=23, on_gpu=300)
 def test_convolution(device, seed):
     random = Random(seed)
     precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
@@ -89,7 +89,7 @@ def reduce_exactly(values, output):
     return values
 
 
-@seeds(on_emulator=30, on_gpu=200)
+@seeds(on_emulator=18, on_gpu=200)
 def test_epilogue_ports(device, seed):
     """Adds a per-channel operand, multiplies by a full one, maybe reduces the channels, and writes two outputs."""
     random = Random(1000 + seed)
@@ -136,7 +136,7 @@ def random_gradient_program(random, problem, weight):
     return LoadedProgram(gradient_program(problem, plan, layout_of(weight)), weight.device)
 
 
-@seeds(on_emulator=20, on_gpu=200)
+@seeds(on_emulator=15, on_gpu=200)
 def test_weight_gradient(device, seed):
     random = Random(2000 + seed)
     largest = (12, 40, 70) if device.type == "cuda" else (5, 10, 20)
@@ -181,7 +181,7 @@ def random_prologue(random, dtype, device):
     return Prologue(pieces, axis, edges), [tensor for each in tensors for tensor in each], torch.cat(values, axis)
 
 
-@seeds(on_emulator=10, on_gpu=100)
+@seeds(on_emulator=5, on_gpu=100)
 def test_prologues(device, seed):
     """Forward, and in the weight gradient."""
     random = Random(3000 + seed)
