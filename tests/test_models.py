@@ -174,6 +174,15 @@ def test_inference_mode_and_checkpointing(device, launches, full_float32):
     assert len(launches) >= 3
 
 
+def test_a_checkpoint_around_the_model_runs_the_same_graph_again(launches):
+    model = voxfuse.optimize(nn.Sequential(nn.Conv3d(2, 4, 1), nn.SiLU()))
+    with voxfuse.emulate():
+        loss = checkpoint(model, volume("cpu"), use_reentrant=False).sum()
+    launches.clear()
+    loss.backward()
+    assert "region_convolve" in [launch.kernel for launch in launches[0].launches]
+
+
 @pytest.mark.parametrize("compiler", [voxfuse.optimize, through_inductor])
 def test_changing_sizes_share_graphs(device, launches, full_float32, compiler):
     layers = nn.Conv3d(2, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv3d(8, 4, 1), nn.Softmax(1), nn.MaxPool3d(2)

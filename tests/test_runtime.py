@@ -121,7 +121,7 @@ def test_a_side_stream_and_a_cuda_graph(launches):
         layer(x)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            torch.cuda._sleep(10**8)
+            torch.cuda._sleep(2 * 10**9)
             result = layer(x.normal_())
             assert not stream.query(), "the call synchronised"
         stream.synchronize()

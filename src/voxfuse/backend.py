@@ -74,8 +74,14 @@ def compile_without_inductor(
 
 
 def _recompile_if_changed(settings: Settings) -> None:
+    def check(_: Any) -> bool:
+        current = Settings.current()
+        if torch._C._current_graph_task_id() >= 0:
+            # A checkpoint runs the graph again on autograd's thread, which has none of the caller's switches.
+            current = current._replace(strict=settings.strict, emulate=settings.emulate)
+        return current == settings
+
     def add_check(builder: Any, guard: Any) -> None:
-        check = lambda _: Settings.current() == settings  # noqa: E731
         builder.guard_manager.root.add_lambda_guard(check, [f"voxfuse's switches are {settings}"], guard.user_stack)
 
     install_guard(GlobalStateSource().make_guard(add_check))

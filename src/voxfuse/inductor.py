@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,15 @@ from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
 from voxfuse.graph.workarounds import fix_pool_indices
 from voxfuse.progress import reporting
+from voxfuse.replay.wrapping import visible_outputs, write_wrapping
 from voxfuse.runtime.nvrtc import cubin_of
 
 
 def _write_direct_call(call: Any, write_line: Callable[[str], None]) -> None:
     """Below autograd the dispatcher has nothing to add, and it takes as long as a launch."""
     V.graph.wrapper_code.add_import_once("import voxfuse.ops")
+    # No hook is offered at the end of a graph's code, and only the graphs that run our kernels should get ours.
+    V.graph.wrapper_code.generate_end = partial(write_wrapping, V.graph)  # type: ignore[method-assign]
     arguments = ", ".join([*call.codegen_args(), *call.codegen_kwargs()])
     write_line(f"{call.get_name()} = voxfuse.ops.IMPLEMENTATIONS[{call.op_overload._opname!r}]({arguments})")
 
@@ -69,7 +73,7 @@ class _FusionPass(CustomGraphPass):
                 _kernels.start(source, self._settings.gpu(on_gpu).architecture)
 
     def uuid(self) -> bytes:
-        return _hash_of_sources(repr(self._settings))
+        return _hash_of_sources(repr((self._settings, visible_outputs())))
 
 
 class _Kernels:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from voxfuse.planner.gpu import Gpu
+from voxfuse.runtime.launch import elements_spanned
 
 if TYPE_CHECKING:
     from voxfuse.graph.report import Decision
@@ -80,8 +81,8 @@ def decide(model: torch.nn.Module, inputs: Sequence[Any], assumed_gpu: Gpu | Non
 
 
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(fake.shape, fake.stride(), strict=True) if size)
-    zeros = torch.zeros(span, dtype=fake.dtype, device=fake.device).as_strided(fake.shape, fake.stride())
+    zeros = torch.zeros(elements_spanned(fake), dtype=fake.dtype, device=fake.device)
+    zeros = zeros.as_strided(fake.shape, fake.stride())
     return zeros.requires_grad_().clone() if fake.requires_grad else zeros
 
 

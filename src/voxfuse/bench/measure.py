@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -115,13 +116,14 @@ def contestants(workload: Workload) -> list[Contestant]:
 def check(
     workload: Workload, model: nn.Module, inputs: list[Any], ours: Iterable[tuple[nn.Module, list[Any]]]
 ) -> Accuracy:
-    """The worst of the outputs and the gradients, of any of our twins of the model."""
+    """The worst of the outputs and the gradients, of any of our twins of the model, in any of its first calls."""
     with workload.blamed():
         theirs, found = _run(workload, copy.deepcopy(model), inputs), []
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _run(workload, *widened(model, inputs, workload.exact_dtype), exact=True)
     allowed = tolerance(torch.float16 if workload.trains else theirs[0][0].dtype)
-    for twin in ours:
+    calls = timing.SETTLING_CALLS if theirs[0][0].is_cuda and not workload.is_layer else 1
+    for twin, _ in product(ours, range(calls)):
         for result, pytorch, wanted in zip(_run(workload, *twin), theirs, exact, strict=True):
             found.append(Accuracy(relative_error(result, wanted), relative_error(pytorch, wanted), allowed))
     return Accuracy.worst(found)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from voxfuse.region import Convolution
 
+SETTLING_CALLS = 4  # an optimised model is compiled, timed, recorded, and then replayed
 _FLUSH_BYTES = 256 << 20
 _SECONDS_TO_SPEND = 0.1
 _H100_FLOPS_PER_BYTE_OF_ELEMENT = 1.6e15  # 400 TFLOP/s in TF32, 800 in 16 bits
@@ -34,7 +35,7 @@ def _wall_seconds(call: Callable[[], Any]) -> float:
 
 
 def cost_of(call: Callable[[], Any]) -> Cost:
-    first_call, _ = _wall_seconds(call), _wall_seconds(call)
+    first_call, *_ = (_wall_seconds(call) for _ in range(SETTLING_CALLS))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     affordable = int(_SECONDS_TO_SPEND / _wall_seconds(call))

@@ -1,7 +1,7 @@
 """Puts a graph's small pointwise work into one launch at its start and one at its end.
 
 A network has several such values for each layer: casts of parameters, the scales of norms, the last sum of a bias's
-gradient. A launch for each takes the host longer than the whole step takes the GPU.
+gradient. A launch for each takes the host far longer than it takes the GPU.
 """
 
 import operator

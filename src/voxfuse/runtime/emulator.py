@@ -16,7 +16,7 @@ import torch
 
 from voxfuse.runtime.cache import cached_file
 from voxfuse.runtime.headers import with_headers
-from voxfuse.runtime.launch import Launch, Launcher
+from voxfuse.runtime.launch import Launch, Launcher, elements_spanned
 
 _seeds = itertools.count()
 
@@ -60,8 +60,7 @@ def _kernels(source: str) -> ctypes.CDLL:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + elements_spanned(tensor) * tensor.element_size()
 
 
 def load(source: str, launches: Sequence[Launch]) -> Launcher:

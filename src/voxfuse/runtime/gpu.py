@@ -13,7 +13,7 @@ from voxfuse.runtime.nvrtc import checked, cubin_of
 
 
 @cache
-def _driver() -> Any:
+def driver_api() -> Any:
     from cuda.bindings import driver
 
     checked(driver.cuInit(0))
@@ -22,25 +22,25 @@ def _driver() -> Any:
 
 @cache
 def _primary_context(device: int) -> Any:
-    return checked(_driver().cuDevicePrimaryCtxRetain(checked(_driver().cuDeviceGet(device))))
+    return checked(driver_api().cuDevicePrimaryCtxRetain(checked(driver_api().cuDeviceGet(device))))
 
 
 @contextmanager
-def _bound(device: int) -> Iterator[None]:
-    checked(_driver().cuCtxPushCurrent(_primary_context(device)))
+def bound(device: int) -> Iterator[None]:
+    checked(driver_api().cuCtxPushCurrent(_primary_context(device)))
     try:
         yield
     finally:
-        checked(_driver().cuCtxPopCurrent())
+        checked(driver_api().cuCtxPopCurrent())
 
 
 @cache
 def _module(source: str, architecture: str, device: int) -> Any:
-    return checked(_driver().cuModuleLoadData(cubin_of(source, architecture)))
+    return checked(driver_api().cuModuleLoadData(cubin_of(source, architecture)))
 
 
 def _function(module: Any, launch: Launch) -> Any:
-    driver = _driver()
+    driver = driver_api()
     function = checked(driver.cuModuleGetFunction(module, launch.kernel.encode()))
     shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, shared_limit, launch.shared_bytes))
@@ -48,8 +48,8 @@ def _function(module: Any, launch: Launch) -> Any:
 
 
 def load(source: str, launches: Sequence[Launch], architecture: str, device: int) -> Launcher:
-    driver, context = _driver(), int(_primary_context(device))
-    with _bound(device):
+    driver, context = driver_api(), int(_primary_context(device))
+    with bound(device):
         module = _module(source, architecture, device)
         calls = [(_function(module, x), x.blocks, 1, 1, x.threads, 1, 1, x.shared_bytes) for x in launches]
 
@@ -58,7 +58,7 @@ def load(source: str, launches: Sequence[Launch], architecture: str, device: int
     def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:
         # A thread that has made no CUDA call yet has no context, and another device may be current.
         if int(checked(current_context())) != context:
-            with _bound(device):
+            with bound(device):
                 return launcher(words, tensors)
         stream, parameters = stream_at(torch._C._cuda_getCurrentRawStream(device)), array("Q", words.buffer_info()[:1])
         for call in calls:

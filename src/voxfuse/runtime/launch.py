@@ -17,3 +17,9 @@ class Launch:
 
 # Runs some launches in order. All take the words as their one argument, and may touch only these tensors.
 Launcher = Callable[["array[int]", Sequence[torch.Tensor]], None]
+
+
+def elements_spanned(tensor: torch.Tensor) -> int:
+    """From its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
