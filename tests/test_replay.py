@@ -4,6 +4,7 @@ import copy
 import gc
 import threading
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -269,6 +270,24 @@ def test_expandable_segments():
     tests = f"{__file__}::test_memory_is_not_held_and_can_be_released", "--capture=no"
     result = run_python("-m", "pytest", *tests, PYTORCH_ALLOC_CONF="expandable_segments:True")
     assert "1 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("trains", "host_milliseconds", "copied_megabytes", "favoured"),
+    [(True, 5, 100, True), (True, 3, 100, False), (False, 5, 1, False), (False, 9, 100, True), (False, 9, 2000, False)],
+)
+def test_replay_must_pay(monkeypatch, trains, host_milliseconds, copied_megabytes, favoured):
+    """The GPU takes 10 ms."""
+    event = Mock(**{"elapsed_time.return_value": 10})
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
+    monkeypatch.setattr(policy, "bytes_ever_allocated", lambda _: 0)
+    monkeypatch.setattr(policy, "time", Mock(**{"perf_counter.side_effect": [0, host_milliseconds / 1e3]}))
+    trial, input = policy._Trial(0), torch.empty(copied_megabytes, 10**6, dtype=torch.uint8, device="meta")
+    trial.run(lambda _: [], [input], moving=[0], visible=1 if trains else None)
+    assert trial.favours_replay() == favoured
+    event.query.return_value = False
+    assert not trial.favours_replay(), "it does not wait for the GPU"
 
 
 def test_outputs_are_rebuilt_with_their_aliases():

@@ -20,7 +20,7 @@ from voxfuse.replay.step import RecordedStep, lease_among, moving_inputs, places
 _KEPT_KEYS = 4
 _TIMED_CALL = 2  # the first one compiles and autotunes
 _REPLAYS_THAT_PAY = 16  # for a recording
-_REPLAY_SECONDS = 5e-4  # on the host
+_REPLAY_SECONDS = 8e-4  # on the host
 _SECONDS_PER_COPIED_BYTE = 1e-11  # ten times its cost, which falls on the GPU whether or not the host held it up
 _other_callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -69,17 +69,19 @@ class _Trial:
         self._host_seconds = time.perf_counter() - start
         self._events[1].record(stream)
         self._copied_bytes += sum(each.nbytes for each in outputs[:visible] if isinstance(each, Tensor))
-        self._passes = 1 if visible is None else 3  # a backward pass is like two forward ones
+        self._trains = visible is not None
         self._allocated_bytes = bytes_ever_allocated(self._device) - allocated
         return outputs
 
     def favours_replay(self) -> bool:
-        """The host also has the loss and the optimizer to queue, so a third of the GPU's time is too much."""
         if not self._events[1].query():
             return False
         gpu_seconds: float = self._events[0].elapsed_time(self._events[1]) / 1e3
         price = _REPLAY_SECONDS + self._copied_bytes * _SECONDS_PER_COPIED_BYTE
-        return self._passes * (self._host_seconds - gpu_seconds / 3) > price
+        if self._trains:
+            # The backward pass is like two more of these, and the host also has the loss and the optimizer to queue.
+            return self._host_seconds > max(gpu_seconds / 3, price / 3)
+        return self._host_seconds > max(gpu_seconds * 3 / 4, price)
 
     def leaves_room(self) -> bool:
         """With much to spare, for the backward pass and because a capture cannot survive running short."""
