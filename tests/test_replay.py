@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import logging
 import threading
 from functools import partial
 from unittest.mock import Mock
 
 import pytest
 import torch
-from support import relative_error, run_python
+from support import relative_error, run_python, through_inductor
 from torch import nn
 from torch._inductor.codecache import PyCodeCache
 from torch.utils.checkpoint import checkpoint
@@ -288,6 +289,14 @@ def test_replay_must_pay(monkeypatch, trains, host_milliseconds, copied_megabyte
     assert trial.favours_replay() == favoured
     event.query.return_value = False
     assert not trial.favours_replay(), "it does not wait for the GPU"
+
+
+@pytest.mark.parametrize(("compiler", "considered"), [(through_inductor, 2), (torch.compile, 0)])
+def test_only_our_own_graphs_are_considered(monkeypatch, compiler, considered):
+    monkeypatch.setattr(logging.getLogger("voxfuse"), "info", log := Mock())
+    with voxfuse.emulate(), torch._inductor.config.patch(fx_graph_cache=False):
+        compiler(voxfuse.nn.Conv3d(2, 4, 1, bias=False))(torch.randn(1, 2, 2, 2, 2)).sum().backward()
+    assert [call.args[1] for call in log.call_args_list] == ["it is not all on one GPU"] * considered
 
 
 def test_outputs_are_rebuilt_with_their_aliases():

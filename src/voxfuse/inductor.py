@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -33,8 +34,9 @@ from voxfuse.runtime.nvrtc import cubin_of
 def _write_direct_call(call: Any, write_line: Callable[[str], None]) -> None:
     """Below autograd the dispatcher has nothing to add, and it takes as long as a launch."""
     V.graph.wrapper_code.add_import_once("import voxfuse.ops")
-    # No hook is offered at the end of a graph's code, and only the graphs that run our kernels should get ours.
-    V.graph.wrapper_code.generate_end = partial(write_wrapping, V.graph)  # type: ignore[method-assign]
+    # Inductor has no hook at the end of a graph's code. A drop-in also gets here under other backends.
+    if isinstance(config.post_grad_custom_pre_pass, _FusionPass):
+        V.graph.wrapper_code.generate_end = partial(write_wrapping, V.graph)  # type: ignore[method-assign]
     arguments = ", ".join([*call.codegen_args(), *call.codegen_kwargs()])
     write_line(f"{call.get_name()} = voxfuse.ops.IMPLEMENTATIONS[{call.op_overload._opname!r}]({arguments})")
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from torch._guards import TracingContext
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.graph import GraphLowering
 
 _FEWEST_LAUNCHES = 16
@@ -30,6 +30,8 @@ def _can_be_captured(operation: Any) -> bool:
 
 
 def _obstacle(graph: GraphLowering) -> str | None:
+    if config.triton.cudagraphs:
+        return "Inductor's own CUDA graphs are on"
     if set(graph.device_types) != {"cuda"} or len(graph.device_idxs) != 1:
         return "it is not all on one GPU"
     operations = [node.node for node in graph.scheduler.nodes]
