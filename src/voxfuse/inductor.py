@@ -11,6 +11,7 @@ from torch._inductor import config
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 
@@ -75,7 +76,8 @@ class _FusionPass(CustomGraphPass):
                 _kernels.start(source, self._settings.gpu(on_gpu).architecture)
 
     def uuid(self) -> bytes:
-        return _hash_of_sources(repr((self._settings, visible_outputs())))
+        # Inductor's own key leaves out which saved tensors the code may overwrite, so retained graphs would go wrong.
+        return _hash_of_sources(repr((self._settings, visible_outputs(), get_donated_idxs())))
 
 
 class _Kernels:
