@@ -1,6 +1,6 @@
 """A recorded forward pass and its backward pass, which share their memory.
 
-What the forward pass saves for autograd is lent out of that memory. Until the last of it dies, nothing replays over it.
+What the forward pass saves for autograd is lent out of that memory. Until autograd drops it, nothing replays over it.
 """
 
 import weakref
@@ -35,7 +35,7 @@ def _address_of_storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
     """One lent storage refers to it. Autograd keeps and drops them all together."""
 
@@ -53,7 +53,7 @@ class RecordedStep:
         self.replays, self._memory = 0, PrivateMemory(device)
         self._forward = Recording(self._memory, moving)
         self._backward: Recording | None = None
-        self._leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
 
     @property
     def is_lent(self) -> bool:
@@ -69,7 +69,8 @@ class RecordedStep:
 
     def _forward_outputs(self, inputs: list[Any], lent: Sequence[Tensor], lease: Lease) -> list[Any]:
         if lent:
-            self._leases[self.replays] = lent[0].untyped_storage().voxfuse_lease = lease  # type: ignore[attr-defined]
+            lent[0].untyped_storage().voxfuse_lease = lease  # type: ignore[attr-defined]
+            self._leases.add(lease)
         outputs = self._forward.outputs(inputs, lent)
         inputs.clear()
         return outputs
@@ -106,7 +107,7 @@ class RecordedStep:
         self._backward_key = call, context, places_of(inputs, recording.moving)
         memory = recording.record(call, inputs, None, frees_inputs=True)
         outputs, self._backward = recording.outputs([], []), recording
-        del memory
+        del memory  # held until the gradients were copied out of it
         return outputs
 
     def replay_backward(self, call: Call, inputs: list[Any], context: Hashable, lease: Lease) -> list[Any] | None:
