@@ -212,6 +212,16 @@ def test_changing_sizes_share_graphs(device, launches, full_float32, compiler):
     assert len(launches) >= 8
 
 
+def test_training_at_changing_sizes_shares_graphs(device, launches, full_float32):
+    model = randomise(nn.Sequential(nn.Conv3d(2, 8, 1), nn.SiLU(), nn.Conv3d(8, 2, 1))).to(device)
+    compiled, graphs = through_inductor(model), torch._dynamo.utils.counters["stats"]
+    graphs.clear()
+    for size in [(2, 3, 4), (3, 4, 5), (4, 6, 7)]:
+        assert_matches_float64(model, [volume(device, 2, 2, *size)], compiler=lambda _: compiled)
+    assert graphs["unique_graphs"] == 2
+    assert len(launches) == 3 * 6
+
+
 def test_the_backend_is_found_by_name_and_follows_the_switches(launches):
     model, x = torch.compile(nn.Conv3d(2, 4, 1), backend="voxfuse"), volume("cpu")
     with torch.no_grad():

@@ -26,7 +26,7 @@ from voxfuse.graph.nodes import is_tensor, value
 from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
-from voxfuse.graph.workarounds import fix_pool_indices
+from voxfuse.graph.workarounds import fix_pool_indices, report_symbolic_strides
 from voxfuse.progress import reporting
 from voxfuse.replay.wrapping import visible_outputs, write_wrapping
 from voxfuse.runtime.nvrtc import cubin_of
@@ -105,6 +105,12 @@ class _Kernels:
 _kernels = _Kernels()
 
 
+def _compile_one_graph(*args: Any, **kwargs: Any) -> Any:
+    compiled = _kernels.beside_inductor(*args, **kwargs)
+    report_symbolic_strides(compiled)
+    return compiled
+
+
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     """A graph without a five-dimensional tensor gets Inductor as it comes."""
     values = (
@@ -122,4 +128,4 @@ def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], settings: 
         **THRESHOLDS,
     }
     with torch._functorch.config.patch(PARTITIONING):
-        return compile_fx(module, inputs, _kernels.beside_inductor, patches, decompositions())  # type: ignore[return-value]
+        return compile_fx(module, inputs, _compile_one_graph, patches, decompositions())  # type: ignore[return-value]

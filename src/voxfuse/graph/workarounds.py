@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+from torch._guards import TracingContext
 from torch.fx import Graph
 
 from voxfuse.graph.nodes import Builder, all_ones, aten, replace, shape, value
@@ -18,6 +19,14 @@ def fix_pool_indices(graph: Graph) -> None:
             for indices in [user for user in pool.users if user.target is operator.getitem and user.args[1] == 1]:
                 sizes, device = list(shape(indices)), value(indices).device
                 replace(indices, Builder(indices)(aten.full.default, sizes, 0, dtype=torch.int64, device=device))
+
+
+def report_symbolic_strides(compiled: Any) -> None:
+    """Inductor reports a saved tensor's strides at the traced sizes, and the backward graph would build those in."""
+    context: Any = TracingContext.try_get()
+    if context and context.output_strides:
+        parse = context.fake_mode.shape_env.deserialize_symexpr
+        context.output_strides[:] = [strides and tuple(map(parse, strides)) for strides in compiled.output_strides]
 
 
 def trace_tensors_compared_with_strings(backends: Collection[str]) -> None:
