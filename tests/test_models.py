@@ -213,13 +213,15 @@ def test_changing_sizes_share_graphs(device, launches, full_float32, compiler):
 
 
 def test_training_at_changing_sizes_shares_graphs(device, launches, full_float32):
-    model = randomise(nn.Sequential(nn.Conv3d(2, 8, 1), nn.SiLU(), nn.Conv3d(8, 2, 1))).to(device)
+    model = randomise(nn.Sequential(nn.Conv3d(2, 8, 2, 2), nn.Conv3d(8, 8, 2), nn.SiLU(), nn.Conv3d(8, 2, 1))).to(
+        device
+    )
     compiled, graphs = through_inductor(model), torch._dynamo.utils.counters["stats"]
     graphs.clear()
-    for size in [(2, 3, 4), (3, 4, 5), (4, 6, 7)]:
+    for size in [(6, 6, 8), (6, 8, 10), (6, 10, 14)]:
         assert_matches_float64(model, [volume(device, 2, 2, *size)], compiler=lambda _: compiled)
     assert graphs["unique_graphs"] == 2
-    assert len(launches) == 3 * 6
+    assert len(launches) == 3 * 9
 
 
 def test_the_backend_is_found_by_name_and_follows_the_switches(launches):

@@ -26,7 +26,7 @@ from voxfuse.graph.nodes import is_tensor, value
 from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.stores import THRESHOLDS, mark_stored_values, unroll_pools
-from voxfuse.graph.workarounds import fix_pool_indices, report_symbolic_strides
+from voxfuse.graph.workarounds import comparing_strides_by_size, fix_pool_indices, report_symbolic_strides
 from voxfuse.progress import reporting
 from voxfuse.replay.wrapping import visible_outputs, write_wrapping
 from voxfuse.runtime.nvrtc import cubin_of
@@ -106,7 +106,8 @@ _kernels = _Kernels()
 
 
 def _compile_one_graph(*args: Any, **kwargs: Any) -> Any:
-    compiled = _kernels.beside_inductor(*args, **kwargs)
+    with comparing_strides_by_size():
+        compiled = _kernels.beside_inductor(*args, **kwargs)
     report_symbolic_strides(compiled)
     return compiled
 

@@ -2,12 +2,18 @@
 
 import operator
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
+import sympy
 import torch
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 from torch._guards import TracingContext
+from torch._inductor.ir import Layout
+from torch._inductor.virtualized import V
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxfuse.graph.nodes import Builder, all_ones, aten, replace, shape, value
 
@@ -27,6 +33,19 @@ def report_symbolic_strides(compiled: Any) -> None:
     if context and context.output_strides:
         parse = context.fake_mode.shape_env.deserialize_symexpr
         context.output_strides[:] = [strides and tuple(map(parse, strides)) for strides in compiled.output_strides]
+
+
+def comparing_strides_by_size() -> AbstractContextManager[Any]:
+    """PyTorch 2.13 also tries their remainder, which can crash, and helps only where sizes depend on the data."""
+    name = "_stride_expr_ge_or_false"
+    with_remainder: Any = getattr(Layout, name, None)
+
+    def is_at_least(left: Any, right: Any) -> Any:
+        if free_unbacked_symbols((left, right)):
+            return with_remainder(left, right)
+        return V.graph.sizevars.guard_or_false(sympy.Ge(left, right))
+
+    return patch.object(Layout, name, staticmethod(is_at_least), create=True)
 
 
 def trace_tensors_compared_with_strings(backends: Collection[str]) -> None:
