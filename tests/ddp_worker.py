@@ -24,7 +24,9 @@ model.unused = nn.Parameter(torch.ones(1))
 exact = copy.deepcopy(model).double()
 exact(batch.double()).square().mean().backward()
 
-parallel = nn.parallel.DistributedDataParallel(voxfuse.optimize(model), find_unused_parameters=True)
+# Buckets so small that Dynamo cuts the graph between them, as it does a real network's.
+distributed._DEFAULT_FIRST_BUCKET_BYTES = 64
+parallel = nn.parallel.DistributedDataParallel(voxfuse.optimize(model), find_unused_parameters=True, bucket_cap_mb=1e-3)
 with (
     voxfuse.emulate(),
     patch.object(LoadedProgram, "__call__", autospec=True, side_effect=LoadedProgram.__call__) as run,
@@ -32,6 +34,7 @@ with (
     for _ in range(2):
         model.zero_grad()
         parallel(batch[rank : rank + 1]).square().mean().backward()
+assert torch._dynamo.utils.counters["aot_autograd"]["total"] == 2
 assert run.call_count == 2 * 5
 assert model.unused.grad is None
 for ours, wanted in list(zip(model.parameters(), exact.parameters(), strict=True))[1:]:
