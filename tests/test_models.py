@@ -136,6 +136,36 @@ def test_modes_and_flags_are_followed(device, launches, full_float32):
     assert len(launches) == 3 + 5 + 6
 
 
+@torch.no_grad()
+def test_hooks_are_followed_on_the_live_model(device, launches, full_float32):
+    model, x = voxfuse.optimize(small(device)), volume(device)
+    assert_follows(model, x)
+    with model[1].register_forward_hook(lambda module, inputs, output: output + 1):
+        assert_follows(model, x)
+    with model.register_forward_pre_hook(lambda module, inputs: inputs[0].abs()):
+        assert_follows(model, x)
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, inputs, y: y * 2 if type(module) is nn.ReLU else y
+    ):
+        assert_follows(model, x)
+    assert_follows(model, x)
+    assert len(launches) >= 5
+
+
+def test_parameters_are_followed_on_the_live_model(device, launches, full_float32):
+    model, x = voxfuse.optimize(nn.Sequential(nn.Conv3d(2, 8, 1), nn.Conv3d(8, 2, 1)).to(device)), volume(device)
+    model[0].requires_grad_(False)
+    for _ in range(2):
+        assert_follows(model, x)
+    model[0].requires_grad_()
+    model(x).sum().backward()
+    assert model[0].weight.grad.any()
+    model.zero_grad()
+    model[1].weight.data, model[1].bias.data = model[1].weight.data.repeat(2, 1, 1, 1, 1), model[1].bias.data.repeat(2)
+    assert_follows(model, x)
+    assert launches
+
+
 def test_the_precision_switch_is_followed(device, launches):
     model, x = voxfuse.optimize(nn.Conv3d(8, 8, 3).to(device)), volume(device, 1, 8, 4, 6, 7)
     with torch.no_grad():

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.fx_passes.post_grad import view_to_reshape
@@ -22,6 +20,7 @@ from voxfuse.graph.partition import PARTITIONING, save_pieces_of_inputs
 from voxfuse.graph.report import Decision
 from voxfuse.graph.rewrite import rewrite
 from voxfuse.graph.workarounds import trace_tensors_compared_with_strings
+from voxfuse.guards import recompile_if_modules_change, recompile_if_switches_change
 from voxfuse.inductor import compile_with_inductor
 
 Compiled = Callable[..., Any]
@@ -73,20 +72,6 @@ def compile_without_inductor(
         return compiler(module, inputs)
 
 
-def _recompile_if_changed(settings: Settings) -> None:
-    def check(_: Any) -> bool:
-        current = Settings.current()
-        if torch._C._current_graph_task_id() >= 0:
-            # A checkpoint runs the graph again on autograd's thread, which has none of the caller's switches.
-            current = current._replace(strict=settings.strict, emulate=settings.emulate)
-        return current == settings
-
-    def add_check(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(check, [f"voxfuse's switches are {settings}"], guard.user_stack)
-
-    install_guard(GlobalStateSource().make_guard(add_check))
-
-
 def _is_thin_subclass(argument: Any) -> bool:
     """Such as MONAI's MetaTensor. Dynamo has already traced its `__torch_function__`, and it has no dispatch."""
     is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in PLAIN_TYPES
@@ -107,7 +92,8 @@ def _on_plain_tensors(compiled: Compiled, inputs: Sequence[Any]) -> Compiled:
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
     settings = Settings.current()
-    _recompile_if_changed(settings)
+    recompile_if_switches_change(settings)
+    recompile_if_modules_change()
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     if any(isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu" for tensor in values):
         return _on_plain_tensors(compile_with_inductor(module, inputs, settings), inputs)
