@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 
 from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point, ring_members, sizes_of, struct
-from voxfuse.codegen.syntax import CPP_TYPES, block, float_literal, translation_unit
+from voxfuse.codegen.syntax import CPP_TYPES, block, step_lines, translation_unit
 from voxfuse.layout import Layout
 from voxfuse.planner.convolve import ConvolveKernel
 from voxfuse.planner.gpu import WARPGROUP
@@ -12,11 +12,16 @@ from voxfuse.planner.ports import Port
 from voxfuse.planner.problems import RegionProblem
 from voxfuse.planner.search import ConvolvePlan
 from voxfuse.planner.tile import CELL_BYTES, ceil_div
-from voxfuse.region import Output, Step
+from voxfuse.region import Output
 from voxfuse.runtime.launch import Launch
 
 _MAIN_LOOPS = {"wgmma": "WgmmaLoop", "mma.sync": "MmaSyncLoop"}
 _PORT_HEADERS = {"StagedStore": "staged_store", "Pool": "pool", "Summarise": "statistics"}
+_FORMS = {
+    "operand": "operand{operand}.read(place)",
+    "constant": "scalar({constant})",
+    "channels": "over_channels<{reduction}>(place, {inputs})",
+}
 
 
 def _statistic(output: Output) -> str:
@@ -38,32 +43,18 @@ def _port_type(port: Port, output: Output | None) -> str:
     return f"{port.kind}<G, {arguments}>"
 
 
-def _expression(step: Step, operands_read: int) -> str:
-    inputs = ", ".join(f"v{index}" for index in step.inputs)
-    match step.operation:
-        case "operand":
-            return f"operand{operands_read}.read(place)"
-        case "constant":
-            return f"scalar({float_literal(step.constant)})"
-        case "channels":
-            return f"over_channels<{step.reduction}>(place, {inputs})"
-    return f"each<{step.operation}>({inputs})"
-
-
 def _epilogue(kernel: ConvolveKernel, slots: list[int]) -> str:
     region = kernel.region
     operands = len(kernel.ports) - len(region.outputs)
     names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
     types = list(map(_port_type, kernel.ports, [None] * operands + [*region.outputs]))
 
-    body, operands_read = [], 0
-    for index, step in enumerate(region.steps):
-        if index:
-            body.append(f"const auto v{index} = {_expression(step, operands_read)};")
-        operands_read += step.operation == "operand"
-        body += [
-            f"output{i}.write(place, v{index});" for i, output in enumerate(region.outputs) if output.step == index
-        ]
+    def writes(step: int) -> list[str]:
+        return [f"output{i}.write(place, v{step});" for i, output in enumerate(region.outputs) if output.step == step]
+
+    body = writes(0)
+    for step, line in enumerate(step_lines(region.steps, _FORMS, "each<{operation}>({inputs})"), 1):
+        body += [line, *writes(step)]
 
     initialisers = ", ".join(f"{name}{{{{tensors[{slot}]}}}}" for name, slot in zip(names, slots, strict=True))
     scratch = ", ".join(f"decltype({name})::kScratchBytes" for name in names[operands:])

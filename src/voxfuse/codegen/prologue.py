@@ -1,19 +1,13 @@
 """The type that tells a loader what its prologue is."""
 
-from voxfuse.codegen.syntax import CPP_TYPES, block, float_literal
+from voxfuse.codegen.syntax import CPP_TYPES, block, step_lines
 from voxfuse.region import NO_PROLOGUE, Piece, Prologue
+
+_FORMS = {"operand": "operands[{operand}]", "constant": "{constant}"}
 
 
 def _apply(piece: Piece) -> str:
-    body, operands_read = [], 0
-    for index, step in enumerate(piece.steps[1:], 1):
-        if step.operation == "operand":
-            expression, operands_read = f"operands[{operands_read}]", operands_read + 1
-        elif step.operation == "constant":
-            expression = float_literal(step.constant)
-        else:
-            expression = f"{step.operation}::apply({', '.join(f'v{earlier}' for earlier in step.inputs)})"
-        body.append(f"const float v{index} = {expression};")
+    body = list(step_lines(piece.steps, _FORMS, "{operation}::apply({inputs})"))
     return block("static VF_DEVICE float apply(float v0, const float* operands)", [*body, f"return v{len(body)};"])
 
 

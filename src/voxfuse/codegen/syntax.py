@@ -1,8 +1,10 @@
 """Small pieces of C++ text."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from textwrap import indent
+
+from voxfuse.region import Step
 
 CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int32": "int", "int64": "long long"}
 
@@ -12,6 +14,18 @@ def float_literal(value: float) -> str:
         return "infinity() * 0"
     # As a double, so that C++ rounds it to float as PyTorch does.
     return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
+
+
+def step_lines(steps: Sequence[Step], forms: Mapping[str, str], pointwise: str) -> Iterator[str]:
+    """Defines v1, v2 and so on. A step that is no row of operations.cuh takes its expression from `forms`."""
+    operand = 0
+    for index, step in enumerate(steps[1:], 1):
+        inputs, constant = ", ".join(f"v{earlier}" for earlier in step.inputs), float_literal(step.constant)
+        expression = forms.get(step.operation, pointwise).format(
+            operation=step.operation, reduction=step.reduction, inputs=inputs, constant=constant, operand=operand
+        )
+        yield f"const auto v{index} = {expression};"
+        operand += step.operation == "operand"
 
 
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:

@@ -80,6 +80,7 @@ def _is_like(piece: Node, input: Node) -> bool:
 
 
 def _steps_of(cone: Cone) -> tuple[tuple[Step, ...], list[Node]]:
+    """Unlike an epilogue, a prologue stores nothing on the way, so it skips casts and rounds once, at its end."""
     steps, operands, numbers = [Step("input")], [], {cone.root: 0}
 
     def number_of(argument: Node) -> int:
