@@ -222,10 +222,14 @@ def test_inference_on_windows_of_a_scan(assert_unchanged, mode):
 
 
 @gpu
-def test_a_side_stream_and_the_users_own_graph(assert_unchanged):
+def test_a_side_stream_and_the_users_own_graph(assert_unchanged, replays):
     stream = torch.cuda.Stream()
 
     def scenario(model):
+        # CUDA waits for the GPU as it loads a kernel, which the first recording of a process makes it do.
+        with torch.no_grad():
+            yield from (model(volume()) for _ in range(4))
+        replays.clear()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), torch.no_grad():
             yield from (model(volume()) for _ in range(2))
