@@ -17,6 +17,7 @@ from voxfuse.runtime.headers import INCLUDE
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 _QUEUE = Path(__file__).with_name("emulated_queue.h")
+_UNKNOWN_CAPABILITY = (99, 0)  # gets mma.sync as PTX, which any supported GPU runs
 
 
 def write_model(path, members, forward, inputs, arguments="x"):
@@ -98,6 +99,9 @@ def exported(file, device, precision="fp32", hopper=True):
         extension = _emulated_extension(module._CUDA_SOURCE, hopper, loaded.steps)
         module._generator = lambda _: torch.default_generator
     else:
+        if not hopper:
+            portable_flags = module._architecture_flags(*_UNKNOWN_CAPABILITY)
+            module._architecture_flags = lambda *_: portable_flags
         run = module._extension(device).run
         extension = SimpleNamespace(run=lambda step, *rest: (loaded.steps.append(step), run(step, *rest)))
     module._extension = lambda _: extension

@@ -45,9 +45,16 @@ def assert_export_matches(model, inputs, device, folder, *, batches=(), hopper=T
 @problems_sampled_on_emulator()
 def test_problems(device, full_float32, tmp_path, name):
     problem = PROBLEMS[name]
-    hopper = problem.shape[1] > 8  # mma.sync is slow to emulate
+    hopper = device.type == "cuda" or problem.shape[1] > 8  # mma.sync is slow to emulate
     model = randomise(problem.model(revealing=True))
     assert_export_matches(model, problem.inputs(small=True), device, tmp_path, batches=[1], hopper=hopper)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_problems_as_built_for_other_gpus(full_float32, tmp_path, name):
+    model, inputs = randomise(PROBLEMS[name].model(revealing=True)), PROBLEMS[name].inputs(small=True)
+    assert_export_matches(model, inputs, torch.device("cuda", 0), tmp_path, batches=[1], hopper=False)
 
 
 @seeds(on_emulator=4, on_gpu=6)
