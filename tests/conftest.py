@@ -8,7 +8,7 @@ import torch
 from support import use_precision
 
 import voxfuse
-from voxfuse.execute import LoadedProgram
+from voxfuse.ops.loader import LoadedProgram
 from voxfuse.runtime import emulator
 
 

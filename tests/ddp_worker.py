@@ -11,7 +11,7 @@ from support import relative_error, use_precision
 from torch import distributed, nn
 
 import voxfuse
-from voxfuse.execute import LoadedProgram
+from voxfuse.ops.loader import LoadedProgram
 
 rank = int(sys.argv[1])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

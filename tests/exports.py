@@ -11,9 +11,9 @@ from unittest.mock import patch
 import torch
 
 from voxfuse.export import writer
-from voxfuse.model_file import ModelFile
 from voxfuse.runtime import emulator
 from voxfuse.runtime.headers import INCLUDE
+from voxfuse.testing.model_file import ModelFile
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 _QUEUE = Path(__file__).with_name("emulated_queue.h")

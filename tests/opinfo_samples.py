@@ -11,7 +11,7 @@ torch.backends.cudnn.allow_tf32 = False
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 import voxfuse  # noqa: E402
-from voxfuse.execute import LoadedProgram  # noqa: E402
+from voxfuse.ops.loader import LoadedProgram  # noqa: E402
 
 
 def results(function, tensors, keywords):

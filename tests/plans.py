@@ -2,14 +2,14 @@
 
 import torch
 
+from voxfuse.api import decide
 from voxfuse.bench.layers import LAYERS
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.layout import Layout
-from voxfuse.models import decide
-from voxfuse.planner.gradient_search import plan_gradient
-from voxfuse.planner.problems import GradientProblem, RegionProblem
-from voxfuse.planner.search import plan_region
-from voxfuse.region import Region
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import RegionProblem, WgradProblem
+from voxfuse.ir.region import Region
+from voxfuse.planner.conv.search import plan_region
+from voxfuse.planner.wgrad.search import plan_wgrad
 
 LAYER_PASSES = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
 
@@ -20,10 +20,10 @@ def layer_problem(name, which, order):
     shapes = layer.shape, (layer.shape[0], layer.out_channels, *convolution.output_size(layer.shape[2:]))
     input, output = (Layout.dense(shape, order, "bfloat16") for shape in shapes)
     if which == "weight-gradient":
-        return GradientProblem.of(convolution, input, output, 1)
+        return WgradProblem.of(convolution, input, output, True)
     if which == "input-gradient":
         convolution, input, output = convolution.adjoint(), output, input
-    return RegionProblem(Region.plain(convolution, "bfloat16", order), input, (), output.size, 1)
+    return RegionProblem(Region.plain(convolution, "bfloat16", order), input, (), output.size, True)
 
 
 def problem_decisions(name, gpu):
@@ -34,4 +34,4 @@ def problem_decisions(name, gpu):
 
 
 def plan_of(problem, gpu):
-    return (plan_gradient if isinstance(problem, GradientProblem) else plan_region)(problem, gpu)
+    return (plan_wgrad if isinstance(problem, WgradProblem) else plan_region)(problem, gpu)

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import voxfuse
-from voxfuse.bench.accuracy import gradients, tensors_in, widened
+from voxfuse.backend.inductor import compile_with_inductor
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.graph.anchors import Settings
-from voxfuse.inductor import compile_with_inductor
-from voxfuse.region import Convolution
+from voxfuse.config import CompileSettings
+from voxfuse.ir.region import Convolution
+from voxfuse.testing.accuracy import gradients, tensors_in, widened
 
 # Relative L2 error of one convolution.
 TOLERANCES = {"ieee": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
@@ -62,7 +62,9 @@ def use_precision(precision):
 
 def through_inductor(model):
     """On a CPU the backend leaves Inductor out, since it would need seconds for each graph."""
-    return torch.compile(model, backend=lambda graph, inputs: compile_with_inductor(graph, inputs, Settings.current()))
+    return torch.compile(
+        model, backend=lambda graph, inputs: compile_with_inductor(graph, inputs, CompileSettings.current())
+    )
 
 
 def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, compiler=voxfuse.optimize):

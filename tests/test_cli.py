@@ -9,7 +9,7 @@ from support import run_python
 from typer.testing import CliRunner
 
 from voxfuse.cli import app
-from voxfuse.model_file import ModelFile
+from voxfuse.testing.model_file import ModelFile
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests what happens with no GPU")
 

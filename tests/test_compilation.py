@@ -8,10 +8,10 @@ from support import SCALED
 
 import voxfuse
 from voxfuse.bench.problems import CORE, PROBLEMS
-from voxfuse.execute import program_of
-from voxfuse.planner.gpu import H100, WARPGROUP, describe_gpu
-from voxfuse.planner.rival import reason_to_decline
-from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.ops.loader import program_of
+from voxfuse.planner.arch import H100, WARPGROUP, describe_gpu
+from voxfuse.planner.cudnn_model import fallback_reason
 from voxfuse.runtime.nvrtc import compile_with_report
 
 
@@ -45,7 +45,7 @@ def test_problems_on_hopper(name):
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
     plan = plan_of(problem, H100)
-    if reason_to_decline(problem, plan.schedule.seconds, H100):
+    if fallback_reason(problem, plan.schedule.seconds, H100):
         pytest.skip("left to cuDNN")
     assert_compiles_cleanly(problem, plan, H100)
 

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from voxfuse.cli import app
-from voxfuse.graph.rules import RULES
+from voxfuse.graph.simplify.driver import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -20,7 +20,7 @@ from support import (
 import voxfuse
 from voxfuse import functional, ops
 from voxfuse.backend import compile_graph
-from voxfuse.bench.accuracy import randomise
+from voxfuse.testing.accuracy import randomise
 
 
 def random_module_arguments(random):

@@ -9,10 +9,10 @@ from chains import random_chain
 from exports import ModelInMemory, exported, write_model
 from support import assert_matches_float64, problems_sampled_on_emulator, relative_error, seeds
 
-from voxfuse.bench.accuracy import randomise, varied
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.check import Check
-from voxfuse.model_file import ModelFile
+from voxfuse.testing.accuracy import randomise, varied
+from voxfuse.testing.check import Check
+from voxfuse.testing.model_file import ModelFile
 
 NORM_THEN_MEAN = (
     "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)",

@@ -16,8 +16,8 @@ from torch.utils import cpp_extension
 
 from voxfuse.export import standalone
 from voxfuse.export.writer import export_text
-from voxfuse.model_file import ModelFile
 from voxfuse.runtime.headers import with_headers
+from voxfuse.testing.model_file import ModelFile
 
 HOPPER, AMPERE = ["-arch=sm_90a", "-DVF_HOPPER"], ["-arch=sm_80"]
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")

@@ -11,10 +11,10 @@ from support import assert_matches_float64, seeds, through_inductor
 from torch import nn
 
 import voxfuse
-from voxfuse.bench.accuracy import randomise
+from voxfuse.api import decide
 from voxfuse.bench.problems import Apply
-from voxfuse.models import decide
-from voxfuse.planner.gpu import H100
+from voxfuse.planner.arch import H100
+from voxfuse.testing.accuracy import randomise
 
 
 def inference_plan(*layers, shape=(2, 3, 6, 8, 10)):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from voxfuse.modes import gpu_of
-from voxfuse.runtime import emulator, gpu
+from voxfuse.config import gpu_of
+from voxfuse.runtime import cuda, emulator
 from voxfuse.runtime.launch import Launch
 from voxfuse.runtime.nvrtc import cubin_of
 
@@ -25,7 +25,7 @@ def results_on(device):
     dtypes = torch.float32, torch.float16, torch.bfloat16
     operands = torch.cat([torch.randn(4096 // dtype.itemsize).to(dtype).view(torch.uint8) for dtype in dtypes])
     tensors = [tensor.to(device) for tensor in (specials, operands, torch.full((RESULTS, 128), 12345.0))]
-    launcher = emulator.load(SOURCE, LAUNCHES) if device == "cpu" else gpu.load(SOURCE, LAUNCHES, "sm_90a", 0)
+    launcher = emulator.load(SOURCE, LAUNCHES) if device == "cpu" else cuda.load(SOURCE, LAUNCHES, "sm_90a", 0)
     launcher(array("q", [tensor.data_ptr() for tensor in tensors]), tensors)
     return tensors[-1].cpu()
 

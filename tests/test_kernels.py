@@ -14,15 +14,26 @@ from support import (
     seeds,
 )
 
-from voxfuse.codegen.convolve import region_program
-from voxfuse.codegen.correlate import gradient_program
-from voxfuse.execute import LoadedProgram
-from voxfuse.graph.vocabulary import IN_PLANE
-from voxfuse.layout import Layout
-from voxfuse.modes import DTYPE_NAMES, gpu_of
-from voxfuse.planner import gradient_search, search
-from voxfuse.planner.problems import GradientProblem, RegionProblem
-from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Convolution, Output, Piece, Prologue, Region, Step
+from voxfuse.codegen.conv import region_program
+from voxfuse.codegen.wgrad import wgrad_program
+from voxfuse.config import DTYPE_NAMES, gpu_of
+from voxfuse.graph.match.aten_ops import IN_PLANE
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import RegionProblem, WgradProblem
+from voxfuse.ir.region import (
+    CHANNELS_LAST,
+    DEFAULT_ORDER,
+    WHOLE_DEPTH,
+    Convolution,
+    Expr,
+    Output,
+    Piece,
+    Prologue,
+    Region,
+)
+from voxfuse.ops.loader import LoadedProgram
+from voxfuse.planner.conv import search
+from voxfuse.planner.wgrad import search as wgrad_search
 
 REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": torch.amin}
 
@@ -71,7 +82,7 @@ def test_convolution(device, seed):
     random = Random(seed)
     precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
     region = Region.plain(convolution, DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST]))
-    problem = with_random_index(random, RegionProblem(region, layout_of(input), (), size, 1 + (precision == "ieee")))
+    problem = with_random_index(random, RegionProblem(region, layout_of(input), (), size, precision != "ieee"))
     (output,) = run_random_plan(random, problem, input, weight, [])
     assert relative_error(output, exact_convolution(convolution, input, weight, size)) < TOLERANCES[precision]
 
@@ -94,16 +105,22 @@ def test_epilogue_ports(device, seed):
     """Adds a per-channel operand, multiplies by a full one, maybe reduces the channels, and writes two outputs."""
     random = Random(1000 + seed)
     precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
-    samples, channels, terms = input.shape[0], convolution.out_channels, 1 + (precision == "ieee")
+    samples, channels, allow_tf32 = input.shape[0], convolution.out_channels, precision != "ieee"
     shapes = [
         (random.choice([1, samples]), channels, 1, 1, 1),
         [random.choice([n, n, 1]) for n in (samples, channels, *size)],
     ]
     operands = [scattered(random, shape, random.choice([input.dtype, torch.float32]), device) for shape in shapes]
     exact = (exact_convolution(convolution, input, weight, size) + operands[0].cpu()) * operands[1].cpu()
-    steps = [Step("convolution"), Step("operand"), Step("Add", (0, 1)), Step("operand"), Step("Multiply", (2, 3))]
+    steps = [
+        Expr("convolution"),
+        Expr("operand"),
+        Expr("Add", (0, 1)),
+        Expr("operand"),
+        Expr("Multiply", (2, 3)),
+    ]
     if convolution.out_channels <= 32 and random.random() < 0.3:
-        steps.append(Step("channels", (4,), reduction=random.choice(list(REDUCTIONS))))
+        steps.append(Expr("channels", (4,), reduction=random.choice(list(REDUCTIONS))))
         exact = REDUCTIONS[steps[-1].reduction](exact, 1, keepdim=True)
 
     store = Output(
@@ -120,7 +137,7 @@ def test_epilogue_ports(device, seed):
         kind, window = random.choice(["Sum", "Max", "Min"]), random.choice(list(IN_PLANE.values()))
         outputs[0] = replace(store, reduction=kind, window=window, ragged=True)
     region = Region(convolution, tuple(steps), tuple(outputs))
-    problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, terms)
+    problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, allow_tf32)
     results = run_random_plan(random, with_random_index(random, problem), input, weight, operands)
     for result, output in zip(results, outputs, strict=True):
         # A sum of signed values is small, so its error is held against their size.
@@ -131,9 +148,9 @@ def test_epilogue_ports(device, seed):
 
 def random_gradient_program(random, problem, weight):
     gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
-    plan = random.choice([*gradient_search.candidates(problem, gpu), gradient_search.plan_gradient(problem, gpu)])
+    plan = random.choice([*wgrad_search.candidates(problem, gpu), wgrad_search.plan_wgrad(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
-    return LoadedProgram(gradient_program(problem, plan, layout_of(weight)), weight.device)
+    return LoadedProgram(wgrad_program(problem, plan, layout_of(weight)), weight.device)
 
 
 @seeds(on_emulator=15, on_gpu=200)
@@ -142,7 +159,7 @@ def test_weight_gradient(device, seed):
     largest = (12, 40, 70) if device.type == "cuda" else (5, 10, 20)
     precision, convolution, input, weight, size = random_operands(random, device, largest)
     gradient = scattered(random, (input.shape[0], convolution.out_channels, *size), input.dtype, device)
-    problem = GradientProblem.of(convolution, layout_of(input), layout_of(gradient), 1 + (precision == "ieee"))
+    problem = WgradProblem.of(convolution, layout_of(input), layout_of(gradient), precision != "ieee")
     program = random_gradient_program(random, problem, weight)
 
     exact_weight = weight.cpu().double().requires_grad_()
@@ -159,8 +176,14 @@ def random_piece(random, shape, upsampling, dtype, device):
     if random.random() < 0.7:
         shapes = (shape[0], shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
         tensors += [scattered(random, each, random.choice([dtype, torch.float32]), device) for each in shapes]
-        steps = Step("operand"), Step("Multiply", (0, 1)), Step("operand"), Step("Add", (2, 3)), Step("Sigmoid", (4,))
-        piece = Piece(upsampling, (Step("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
+        steps = (
+            Expr("operand"),
+            Expr("Multiply", (0, 1)),
+            Expr("operand"),
+            Expr("Add", (2, 3)),
+            Expr("Sigmoid", (4,)),
+        )
+        piece = Piece(upsampling, (Expr("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
         exact = torch.sigmoid(exact * tensors[1].cpu() + tensors[2].cpu())
     for axis, factor in enumerate(upsampling, 2):
         exact = exact.repeat_interleave(factor, axis)
@@ -186,7 +209,7 @@ def test_prologues(device, seed):
     """Forward, and in the weight gradient."""
     random = Random(3000 + seed)
     precision = random.choice(list(TOLERANCES))
-    dtype, terms = DTYPES[precision], 1 + (precision == "ieee")
+    dtype, allow_tf32 = DTYPES[precision], precision != "ieee"
     prologue, tensors, exact = random_prologue(random, dtype, device)
     channels, befores = exact.shape[1], [random.randint(0, min(2, n - 1)) for n in exact.shape[2:]]
     for axis, (edge, before) in enumerate(zip(prologue.edges, befores, strict=True)):
@@ -203,12 +226,12 @@ def test_prologues(device, seed):
     input = Layout.joined(prologue, list(map(layout_of, tensors)))
 
     region = replace(Region.plain(convolution, input.dtype, CHANNELS_LAST), prologue=prologue)
-    problem = with_random_index(random, RegionProblem(region, input, (), tuple(expected.shape[2:]), terms))
+    problem = with_random_index(random, RegionProblem(region, input, (), tuple(expected.shape[2:]), allow_tf32))
     (output,) = run_random_plan(random, problem, tensors[0], weight, [], tensors[1:])
     assert relative_error(output, expected.detach()) < TOLERANCES[precision]
 
     gradient = scattered(random, expected.shape, dtype, device)
     expected.backward(gradient.cpu().double())
-    program = random_gradient_program(random, GradientProblem(convolution, input, layout_of(gradient), terms), weight)
+    program = random_gradient_program(random, WgradProblem(convolution, input, layout_of(gradient), allow_tf32), weight)
     program(tensors[0], weight.fill_(torch.nan), gradient, *tensors[1:])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]

@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import voxfuse
-from voxfuse.bench.accuracy import randomise
 from voxfuse.bench.problems import Apply
-from voxfuse.graph import choice
-from voxfuse.graph.anchors import Settings
+from voxfuse.config import CompileSettings
+from voxfuse.graph.fusion import choice
+from voxfuse.testing.accuracy import randomise
 
 
 def small(device):
@@ -278,8 +278,8 @@ def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monk
     def wide_layers_lose(problem, seconds, gpu):
         return "too wide" if 16 in getattr(problem, "region", problem).convolution.weight_shape[:2] else None
 
-    monkeypatch.setattr(Settings, "forces", lambda *_: False)
-    monkeypatch.setattr(choice, "reason_to_decline", wide_layers_lose)
+    monkeypatch.setattr(CompileSettings, "forces", lambda *_: False)
+    monkeypatch.setattr(choice, "fallback_reason", wide_layers_lose)
     model, input = randomise(UNet()).to(device), volume(device, 2, 1, 4, 8, 8)
     with torch._inductor.config.patch(fx_graph_cache=False), torch.autocast(device.type, torch.float16, autocast):
         assert_matches_float64(model, [input], compiler=through_inductor, tolerance=3e-5)

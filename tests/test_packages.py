@@ -9,8 +9,8 @@ from support import assert_matches_float64, relative_error
 from torch import nn
 
 import voxfuse
-from voxfuse.bench.accuracy import randomise
 from voxfuse.bench.networks import Decoder
+from voxfuse.testing.accuracy import randomise
 
 
 def residual_unet():

@@ -3,8 +3,8 @@
 import pytest
 from support import assert_matches_float64, problems_sampled_on_emulator
 
-from voxfuse.bench.accuracy import randomise, varied
 from voxfuse.bench.problems import PROBLEMS
+from voxfuse.testing.accuracy import randomise, varied
 
 
 def prepared(name, device):

@@ -15,11 +15,11 @@ from torch._inductor.codecache import PyCodeCache
 from torch.utils.checkpoint import checkpoint
 
 import voxfuse
-from voxfuse.bench.accuracy import gradients, randomise, tensors_in
-from voxfuse.replay import policy
-from voxfuse.replay.outputs import Outputs, own_memory
-from voxfuse.replay.step import moving_inputs, places_of
-from voxfuse.runtime import graphs
+from voxfuse.cudagraphs import policy
+from voxfuse.cudagraphs.outputs import Outputs, own_memory
+from voxfuse.cudagraphs.step import moving_inputs, places_of
+from voxfuse.runtime import cuda_graph
+from voxfuse.testing.accuracy import gradients, randomise, tensors_in
 
 gpu = pytest.mark.gpu
 
@@ -49,8 +49,8 @@ def loss_of(outputs):
 @pytest.fixture
 def replays(monkeypatch, full_float32):
     """Counts the launches of CUDA graphs. Whether they pay is not left to the clock."""
-    launched, launch = [], graphs._launch
-    monkeypatch.setattr(graphs, "_launch", lambda *arguments: (launched.append(1), launch(*arguments)))
+    launched, launch = [], cuda_graph._launch
+    monkeypatch.setattr(cuda_graph, "_launch", lambda *arguments: (launched.append(1), launch(*arguments)))
     monkeypatch.setattr(policy._Trial, "favours_replay", lambda _: True)
     PyCodeCache.cache_clear()
     with voxfuse.strict():

@@ -9,9 +9,9 @@ from support import assert_matches_float64, random_convolution, seeds
 from torch import nn
 
 import voxfuse
-from voxfuse.bench.accuracy import randomise
 from voxfuse.bench.problems import Apply
-from voxfuse.graph.rules import RULES
+from voxfuse.graph.simplify.driver import RULES
+from voxfuse.testing.accuracy import randomise
 
 
 def small(random, channels):

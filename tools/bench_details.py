@@ -16,16 +16,16 @@ import torch
 from torch.nn import functional as F
 
 import voxfuse
-from voxfuse.bench import timing
-from voxfuse.bench.accuracy import randomise, relative_error, tolerance, varied, widened
+from voxfuse.api import decide
 from voxfuse.bench.layers import LAYERS, LayerPass, on_voxfuse
-from voxfuse.bench.measure import moved_to
-from voxfuse.execute import program_of
-from voxfuse.export.writer import TERMS, export_text
-from voxfuse.model_file import ModelFile
-from voxfuse.models import decide
-from voxfuse.modes import gpu_of
+from voxfuse.config import gpu_of
+from voxfuse.export.writer import PRECISIONS, export_text
+from voxfuse.ops.loader import program_of
 from voxfuse.runtime.nvrtc import compile_with_report
+from voxfuse.testing import timing
+from voxfuse.testing.accuracy import randomise, relative_error, tolerance, varied, widened
+from voxfuse.testing.inputs import moved_to
+from voxfuse.testing.model_file import ModelFile
 
 DEVICE = torch.device("cuda", 0)
 EXAMPLES = [ModelFile(path) for path in sorted((Path(__file__).parents[1] / "examples").glob("*.py"))]
@@ -60,7 +60,7 @@ def exports():
         model, varied_inputs = randomise(copy.deepcopy(stock)), varied(inputs)
         wide_model, wide_inputs = widened(model, varied_inputs)
         exact = wide_model(*wide_inputs)
-        for precision in TERMS:
+        for precision in PRECISIONS:
             export = exported(file, precision)
             export.load_state_dict(stock.state_dict())
             agrees = torch.allclose(export(*inputs), stock(*inputs), atol=1e-4, rtol=1e-4)

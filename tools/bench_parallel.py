@@ -23,10 +23,11 @@ import torch
 from rich.console import Console
 from torch._inductor.output_code import CompiledFxGraph
 
-from voxfuse.bench import measure, present, timing
-from voxfuse.bench.accuracy import randomise, varied
+from voxfuse.bench import measure, present
 from voxfuse.bench.networks import NETWORKS
 from voxfuse.bench.workloads import find_workloads
+from voxfuse.testing import timing
+from voxfuse.testing.accuracy import randomise, varied
 
 DEVICE = torch.device("cuda", 0)
 PROCESSES = multiprocessing.get_context("fork")

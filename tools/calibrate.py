@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from rich.progress import track
 
+from voxfuse.ir.problem import WgradProblem
 from voxfuse.planner import calibration, cost
-from voxfuse.planner.ports import Epilogue
-from voxfuse.planner.problems import GradientProblem
+from voxfuse.planner.conv.epilogue import Epilogue
 
 NAMES = [name for name in vars(calibration) if name.isupper()]
 TRIALS = 1500
@@ -21,8 +21,8 @@ ERROR_WEIGHT, DRIFT_WEIGHT = 1.0, 0.002  # against the time lost to wrong choice
 
 
 def estimator(gpu, problem, kernel):
-    if isinstance(problem, GradientProblem):
-        return lambda: cost.gradient_schedule(problem, gpu, kernel).seconds
+    if isinstance(problem, WgradProblem):
+        return lambda: cost.wgrad_schedule(problem, gpu, kernel).seconds
     staged = any(port.kind == "StagedStore" for port in kernel.ports)
     epilogue = Epilogue(problem, kernel.arrangement.fragment(kernel.product), kernel.product.bundle_outputs, staged)
     return lambda: cost.region_schedule(problem, gpu, kernel, epilogue).seconds

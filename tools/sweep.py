@@ -15,14 +15,15 @@ import torch
 from rich.progress import track
 
 import voxfuse
-from voxfuse.bench import timing
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.execute import LoadedProgram, program_of
-from voxfuse.modes import gpu_of
-from voxfuse.planner import gradient_search, search
-from voxfuse.planner.problems import GradientProblem
-from voxfuse.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.config import gpu_of
+from voxfuse.ir.problem import WgradProblem
+from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.ops.loader import LoadedProgram, program_of
+from voxfuse.planner.conv import search
+from voxfuse.planner.wgrad import search as wgrad_search
 from voxfuse.runtime.nvrtc import cubin_of
+from voxfuse.testing import timing
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from plans import LAYER_PASSES, layer_problem, problem_decisions
@@ -38,7 +39,7 @@ def problems(gpu):
 
 def plans(problem, gpu):
     """Those that the model likes best, and some that it puts within twice their time."""
-    candidates = (gradient_search if isinstance(problem, GradientProblem) else search).candidates(problem, gpu)
+    candidates = (wgrad_search if isinstance(problem, WgradProblem) else search).candidates(problem, gpu)
     ranked = sorted(candidates, key=lambda plan: plan.schedule.seconds)
     near = [plan for plan in ranked[BEST_PLANS:] if plan.schedule.seconds < 2 * ranked[0].schedule.seconds]
     return ranked[:BEST_PLANS] + Random(0).sample(near, min(len(near), FURTHER_PLANS))
@@ -49,7 +50,7 @@ def random_tensors(problem, device):
         values = torch.randn(layout.span, dtype=getattr(torch, layout.dtype), device=device)
         return values.as_strided(layout.shape, layout.strides)
 
-    if isinstance(problem, GradientProblem):
+    if isinstance(problem, WgradProblem):
         convolution, rest = problem.convolution, [problem.gradient]
     else:
         convolution, rest = problem.region.convolution, problem.operands + problem.outputs

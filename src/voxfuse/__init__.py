@@ -1,7 +1,7 @@
 """Fused CUDA kernels for 3D-convolution models in PyTorch."""
 
 from voxfuse import functional, nn
-from voxfuse.models import explain, optimize
-from voxfuse.modes import emulate, strict
+from voxfuse.api import explain, optimize
+from voxfuse.config import emulate, strict
 
 __all__ = ["emulate", "explain", "functional", "nn", "optimize", "strict"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from voxfuse.dropin import run_convolution
+from voxfuse.ops.eager import run_convolution
 
 __all__ = ["conv3d", "conv_transpose3d"]
 

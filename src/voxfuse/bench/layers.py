@@ -6,9 +6,10 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from voxfuse import autograd, functional
-from voxfuse.modes import switches
-from voxfuse.region import Convolution, Triple, triple
+from voxfuse import functional
+from voxfuse.config import switches
+from voxfuse.ir.region import Convolution, Triple, triple
+from voxfuse.ops import autograd
 
 PASSES = ("forward", "input-gradient", "weight-gradient")
 

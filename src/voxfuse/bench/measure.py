@@ -1,7 +1,7 @@
 """Checks one workload, then times it beside PyTorch."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from voxfuse.bench import timing
-from voxfuse.bench.accuracy import (
+from voxfuse.api import explain
+from voxfuse.bench.workloads import Workload
+from voxfuse.config import emulate
+from voxfuse.testing import timing
+from voxfuse.testing.accuracy import (
     Accuracy,
     gradients,
     randomise,
@@ -24,9 +27,7 @@ from voxfuse.bench.accuracy import (
     varied,
     widened,
 )
-from voxfuse.bench.workloads import Workload
-from voxfuse.models import explain
-from voxfuse.modes import emulate
+from voxfuse.testing.inputs import moved_to
 
 _LAYOUTS = {"": torch.preserve_format, ", channels-last": torch.channels_last_3d}
 OURS, EAGER = "voxfuse", "eager"
@@ -48,10 +49,6 @@ class Result:
     @property
     def speedup(self) -> float:
         return self.fastest(ours=False).milliseconds / self.fastest(ours=True).milliseconds
-
-
-def moved_to(device: torch.device, inputs: Sequence[Any]) -> list[Any]:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), list(inputs))  # type: ignore[no-any-return]
 
 
 def inputs_on(device: torch.device, workload: Workload) -> list[Any]:

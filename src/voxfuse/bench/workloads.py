@@ -1,6 +1,5 @@
 """Turns the names that a user types into things to measure."""
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from voxfuse.api import optimize
 from voxfuse.bench.layers import LAYERS, LayerPass, on_voxfuse
 from voxfuse.bench.networks import NETWORKS, Network
 from voxfuse.bench.problems import CORE, PROBLEMS
-from voxfuse.model_file import ModelFile, UsageError
-from voxfuse.models import optimize
+from voxfuse.testing.inputs import accepts
+from voxfuse.testing.model_file import ModelFile, UsageError
 
 _SMALL_SHAPE = {0: 2, 2: 8, 3: 12, 4: 12}
 
@@ -38,14 +37,6 @@ class Workload:
 
     def autocast(self, device: torch.device) -> AbstractContextManager[None]:
         return torch.autocast(device.type, torch.float16, enabled=self.trains)
-
-
-def accepts(model: nn.Module, inputs: list[Any]) -> bool:
-    try:
-        copy.deepcopy(model).to("meta")(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), inputs))
-    except (RuntimeError, ValueError, AssertionError):
-        return False
-    return True
 
 
 def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:

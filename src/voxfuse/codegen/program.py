@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
 
+from voxfuse.codegen.cpp import CPP_TYPES, block
 from voxfuse.codegen.prologue import prologue_members
-from voxfuse.codegen.syntax import CPP_TYPES, block
-from voxfuse.layout import Layout
-from voxfuse.planner.gpu import Registers
-from voxfuse.planner.problems import Schedule
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import Schedule
+from voxfuse.ir.region import MOST_PIECES, Prologue, Triple
+from voxfuse.planner.arch import Registers
 from voxfuse.planner.tile import Axis, Tile
-from voxfuse.region import MOST_PIECES, Prologue, Triple
 from voxfuse.runtime.launch import Launch
 
 FIRST_SCRATCH = 2

@@ -1,13 +1,13 @@
 """The type that tells a loader what its prologue is."""
 
-from voxfuse.codegen.syntax import CPP_TYPES, block, step_lines
-from voxfuse.region import NO_PROLOGUE, Piece, Prologue
+from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines
+from voxfuse.ir.region import NO_PROLOGUE, Piece, Prologue
 
 _FORMS = {"operand": "operands[{operand}]", "constant": "{constant}"}
 
 
 def _apply(piece: Piece) -> str:
-    body = list(step_lines(piece.steps, _FORMS, "{operation}::apply({inputs})"))
+    body = list(expr_lines(piece.exprs, _FORMS, "{operation}::apply({inputs})"))
     return block("static VF_DEVICE float apply(float v0, const float* operands)", [*body, f"return v{len(body)};"])
 
 
@@ -18,7 +18,7 @@ def prologue_members(prologue: Prologue) -> list[str]:
     for index, (piece, slot) in enumerate(zip(prologue.pieces, prologue.slots, strict=True)):
         arguments = index, slot, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
         types.append(f"Piece<{', '.join(map(str, arguments))}>")
-        if piece.has_steps:
+        if piece.has_exprs:
             members = ["static constexpr bool kHasSteps = true;", _apply(piece)]
             lines.append(block(f"struct Piece{index} : {types[-1]}", members, "};"))
             types[-1] = f"Piece{index}"

@@ -15,17 +15,17 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from voxfuse import ops
+from voxfuse.config import DTYPE_NAMES
 from voxfuse.export import steps
 from voxfuse.export.loops import Loop, can_compute
 from voxfuse.export.sizes import scalar_text, shape_text, size_at, size_text
 from voxfuse.export.tracing import Trace, is_literal
-from voxfuse.graph.nodes import hint, is_tensor, named_arguments, packet, prims, product, results_of, shape, value
-from voxfuse.graph.vocabulary import is_float, is_random, is_reshape, unreshaped
-from voxfuse.layout import Layout
-from voxfuse.model_file import UsageError
-from voxfuse.modes import DTYPE_NAMES
-from voxfuse.planner.problems import RegionProblem
-from voxfuse.region import DEFAULT_ORDER, read_region, triple
+from voxfuse.graph.match.aten_ops import is_float, is_random, is_reshape, unreshaped
+from voxfuse.graph.match.nodes import hint, is_tensor, named_arguments, packet, prims, product, results_of, shape, value
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import RegionProblem
+from voxfuse.ir.region import DEFAULT_ORDER, read_region, triple
+from voxfuse.testing.model_file import UsageError
 
 _INDEX_LIMIT = 2**31
 _PLACEHOLDER = "STEP_NAME"
@@ -174,8 +174,9 @@ class Forward:
             raise UsageError("export takes no convolution whose channels or volume depend on the batch size")
         region = read_region(text)
         region = replace(region, outputs=tuple(replace(output, order=DEFAULT_ORDER) for output in region.outputs))
-        input, terms = Layout.joined(region.prologue, list(map(_dense_layout, inputs))), self._settings.terms(weight)
-        problem = RegionProblem(region, input, tuple(map(_dense_layout, operands)), triple(size), terms)
+        input = Layout.joined(region.prologue, list(map(_dense_layout, inputs)))
+        allow_tf32 = self._settings.launch.allow_tf32
+        problem = RegionProblem(region, input, tuple(map(_dense_layout, operands)), triple(size), allow_tf32)
         samples = size_text(shape(tensors[0])[0])
         step = steps.region_step(_PLACEHOLDER, problem, _dense_layout(weight), samples)
 

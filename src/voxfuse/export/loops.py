@@ -9,11 +9,10 @@ from itertools import count
 
 from torch.fx import Node
 
-from voxfuse.codegen.syntax import CPP_TYPES, block, float_literal
+from voxfuse.codegen.cpp import CPP_TYPES, block, float_literal
+from voxfuse.config import DTYPE_NAMES
 from voxfuse.export.sizes import flattened, scalar_text, size_text, unflattened
-from voxfuse.graph.canonical import axis_groups
-from voxfuse.graph.nodes import aten, hint, is_tensor, named_arguments, packet, prims, product, same, shape, value
-from voxfuse.graph.vocabulary import (
+from voxfuse.graph.match.aten_ops import (
     ROUNDINGS,
     Pool,
     Reduction,
@@ -25,7 +24,8 @@ from voxfuse.graph.vocabulary import (
     read_pool,
     read_reduction,
 )
-from voxfuse.modes import DTYPE_NAMES
+from voxfuse.graph.match.nodes import aten, hint, is_tensor, named_arguments, packet, prims, product, same, shape, value
+from voxfuse.graph.simplify.canonicalize import axis_groups
 
 Index = tuple[str, ...]
 _WARP = 32

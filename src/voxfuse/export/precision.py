@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from voxfuse.bench import timing
-from voxfuse.bench.accuracy import tensors_in, without_dropout
-from voxfuse.bench.measure import moved_to
-from voxfuse.export.writer import TERMS, Export, export_text
-from voxfuse.model_file import ModelFile
-from voxfuse.planner.problems import RegionProblem
+from voxfuse.export.writer import PRECISIONS, Export, export_text
+from voxfuse.ir.problem import RegionProblem
+from voxfuse.testing import timing
+from voxfuse.testing.accuracy import tensors_in, without_dropout
+from voxfuse.testing.inputs import moved_to
+from voxfuse.testing.model_file import ModelFile
 
 _AGREEMENT = 1e-4
 _THIN = 8  # input channels of a group, up to which cuDNN tends to keep off the tensor cores
@@ -31,7 +31,7 @@ def measured_export(file: ModelFile, device: torch.device) -> tuple[Export, str]
     model, inputs = without_dropout(file.model().to(device)), moved_to(device, file.inputs())
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     expected, trials = tensors_in(model(*inputs)), []
-    for precision in TERMS:
+    for precision in PRECISIONS:
         export = export_text(file, precision)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"{precision}.py"

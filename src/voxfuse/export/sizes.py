@@ -8,8 +8,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from voxfuse.graph.nodes import product, same, value
-from voxfuse.model_file import UsageError
+from voxfuse.graph.match.nodes import product, same, value
+from voxfuse.testing.model_file import UsageError
 
 _SCALAR_FORMS = {
     operator.add: "({} + {})",

@@ -6,17 +6,17 @@ from math import prod
 
 from torch.fx import Node
 
-from voxfuse.codegen.convolve import region_program
+from voxfuse.codegen.conv import region_program
+from voxfuse.codegen.cpp import CPP_TYPES, block, translation_unit
 from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point
-from voxfuse.codegen.syntax import CPP_TYPES, block, translation_unit
+from voxfuse.config import DTYPE_NAMES
 from voxfuse.export.loops import Loop
 from voxfuse.export.sizes import size_text
-from voxfuse.graph.nodes import product, shape, value
-from voxfuse.layout import Layout
-from voxfuse.modes import DTYPE_NAMES
-from voxfuse.planner.gpu import H100, WARPGROUP, describe_gpu
-from voxfuse.planner.problems import RegionProblem
-from voxfuse.planner.search import ConvolvePlan, plan_region
+from voxfuse.graph.match.nodes import product, shape, value
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import RegionProblem
+from voxfuse.planner.arch import H100, WARPGROUP, describe_gpu
+from voxfuse.planner.conv.search import ConvPlan, plan_region
 from voxfuse.runtime.launch import Launch
 
 # Every other GPU gets one plan, for the least shared memory of any.
@@ -40,7 +40,7 @@ def _linear(at_zero: int, at_one: int) -> str:
     )
 
 
-def _host_function(program: Program, empty: Program, single: Program, plan: ConvolvePlan, samples: str) -> str:
+def _host_function(program: Program, empty: Program, single: Program, plan: ConvPlan, samples: str) -> str:
     """`data` starts with the workspace. What grows with the batch is read off the programs for 0 and 1 samples."""
     scratch = [
         f"data[0] + {_linear(*pair)}" for pair in zip(empty.scratch_offsets, single.scratch_offsets, strict=True)

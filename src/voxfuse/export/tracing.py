@@ -13,14 +13,14 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from voxfuse.bench.workloads import accepts
-from voxfuse.graph.anchors import Settings
-from voxfuse.graph.decompositions import decompositions
-from voxfuse.graph.nodes import Builder, aten, is_tensor, shape, value
+from voxfuse.config import CompileSettings, LaunchSettings
+from voxfuse.graph.match.aten_ops import unreshaped
+from voxfuse.graph.match.nodes import Builder, aten, is_tensor, shape, value
+from voxfuse.graph.pipeline import rewrite
+from voxfuse.graph.pre_grad.decompositions import decompositions
 from voxfuse.graph.report import Decision
-from voxfuse.graph.rewrite import rewrite
-from voxfuse.graph.vocabulary import unreshaped
-from voxfuse.planner.gpu import H100
+from voxfuse.planner.arch import H100
+from voxfuse.testing.inputs import accepts
 
 # Other operators stay whole: PyTorch runs them, and it has a better kernel for each than for its pieces.
 _DECOMPOSED = {
@@ -37,7 +37,7 @@ _WHOLE = {"addcmul", "addcdiv", "lerp"}  # their pieces exist only inside Induct
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
-    settings: Settings
+    settings: CompileSettings
     decisions: list[Decision]
     batch: sympy.Symbol | None  # None if the model takes one batch size only
 
@@ -121,12 +121,14 @@ def is_literal(target: str | None) -> bool:
     return str(target).split(".")[-1].startswith("lifted_tensor")
 
 
-def trace(model: nn.Module, inputs: Sequence[Any], terms: int) -> Trace:
+def trace(model: nn.Module, inputs: Sequence[Any], allow_tf32: bool) -> Trace:
     program, batch = _with_free_batch(model, inputs) or (_exported(model, inputs, [False] * len(inputs)), None)
     for check in program.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         program.graph.erase_node(check)
     _fold_scalar_constants(program)
     view_to_reshape(program.graph_module)
     program.graph.eliminate_dead_code()
-    settings = Settings(strict=True, emulate=False, float32_terms=terms, main_loop=None, assumed_gpu=H100)
+    settings = CompileSettings(
+        strict=True, emulate=False, launch=LaunchSettings(allow_tf32, None, False), assumed_gpu=H100
+    )
     return Trace(program, settings, rewrite(program.graph, settings), batch)

@@ -5,7 +5,7 @@ import io
 import tokenize
 from textwrap import indent
 
-from voxfuse.model_file import ModelFile, UsageError
+from voxfuse.testing.model_file import ModelFile, UsageError
 
 # KernelBench's static check rejects `pass`.
 _RENAMED = {"Model": "ModelNew", "pass": "..."}

@@ -13,19 +13,18 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils._pytree import tree_unflatten
 
-from voxfuse.bench.accuracy import without_dropout
 from voxfuse.export import standalone
 from voxfuse.export.forward import Forward, StepTable
 from voxfuse.export.pruning import with_used_headers
 from voxfuse.export.tracing import Trace, trace
 from voxfuse.export.user_source import with_new_forward
-from voxfuse.graph.nodes import is_tensor, results_of
+from voxfuse.graph.match.nodes import is_tensor, results_of
 from voxfuse.graph.report import Decision
-from voxfuse.model_file import ModelFile, UsageError
 from voxfuse.runtime.headers import KERNELS
+from voxfuse.testing.accuracy import without_dropout
+from voxfuse.testing.model_file import ModelFile, UsageError
 
-TERMS = {"tf32": 1, "fp32": 2}
-_PRECISIONS = {
+PRECISIONS = {
     "tf32": "TF32: float32 operands of a convolution are rounded to 11 bits, and summed in float32.",
     "fp32": "float32 accuracy: each float32 product of a convolution is the sum of three TF32 products.",
 }
@@ -71,7 +70,7 @@ def _header(file: ModelFile, decisions: Sequence[Decision], precision: str, batc
     sizes = f"a batch of {batches[0]}" if batches[0] == batches[1] else "batches of {} to {}".format(*batches)
     paragraphs = [
         f"Exported by voxfuse from {file.path.name!a}, for the shapes of get_inputs() and {sizes}.",
-        f"Precision: {_PRECISIONS[precision]}",
+        f"Precision: {PRECISIONS[precision]}",
         "The first call builds the kernels with nvcc: wgmma for Hopper, mma.sync for other GPUs from sm_80 on. "
         "Backward recomputes through the stock operations.",
     ]
@@ -95,7 +94,7 @@ def export_text(file: ModelFile, precision: str) -> Export:
     names, bodies, traces = _input_names(model, len(inputs)), dict[tuple[bool, ...], str](), []
     for modes, twin in _in_each_mode(model).items():
         with file.blamed():
-            traced = trace(twin, inputs, TERMS[precision])
+            traced = trace(twin, inputs, precision == "tf32")
         if not traced.decisions:
             raise UsageError(f"{file.path}: Model runs no 3D convolution")
         forward = Forward(traced, names, table)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from voxfuse.planner.gradient_search import CorrelatePlan
-from voxfuse.planner.problems import GradientProblem, RegionProblem
-from voxfuse.planner.search import ConvolvePlan
-from voxfuse.region import Output
+from voxfuse.ir.problem import RegionProblem, WgradProblem
+from voxfuse.ir.region import Output
+from voxfuse.planner.conv.search import ConvPlan
+from voxfuse.planner.wgrad.search import WgradPlan
 
 
 def _describe(output: Output, shape: tuple[int, ...]) -> str:
@@ -18,16 +18,16 @@ def _describe(output: Output, shape: tuple[int, ...]) -> str:
 @dataclass(frozen=True)
 class Decision:
     title: str
-    declined: str | None = None
-    plan: ConvolvePlan | CorrelatePlan | None = None
-    problem: RegionProblem | GradientProblem | None = None
+    fallback: str | None = None
+    plan: ConvPlan | WgradPlan | None = None
+    problem: RegionProblem | WgradProblem | None = None
     read_through: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rows = [("stays with PyTorch", self.declined or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
+        rows = [("stays with PyTorch", self.fallback or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
         rows += [("reads through", ", ".join(self.read_through)), ("fuses", ", ".join(self.fused))]
         rows += [("rules", ", ".join(self.rules))]
         if isinstance(problem := self.problem, RegionProblem):

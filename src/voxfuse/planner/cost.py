@@ -3,15 +3,15 @@
 from functools import cache
 from math import lcm, prod
 
-from voxfuse.layout import CHANNEL, ROW, Layout
+from voxfuse.ir.layout import CHANNEL, ROW, Layout
+from voxfuse.ir.problem import RegionProblem, Schedule, WgradProblem
+from voxfuse.ir.region import triple
 from voxfuse.planner import calibration as fit
-from voxfuse.planner.convolve import ConvolveKernel, Product
-from voxfuse.planner.correlate import CorrelateKernel, column_tiles, m_tiles, steps
-from voxfuse.planner.gpu import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
-from voxfuse.planner.ports import Epilogue, misalignment
-from voxfuse.planner.problems import GradientProblem, RegionProblem, Schedule
+from voxfuse.planner.arch import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from voxfuse.planner.conv.epilogue import Epilogue, misalignment
+from voxfuse.planner.conv.kernel import ConvKernel, Product
 from voxfuse.planner.tile import Tile, ceil_div, round_up
-from voxfuse.region import triple
+from voxfuse.planner.wgrad.kernel import WgradKernel, column_tiles, m_tiles, steps
 
 _SMALL_L1_BYTES = 32 * 1024
 
@@ -47,7 +47,7 @@ def _memory_seconds(gpu: Gpu, least_bytes: float, inputs_bytes: float, requested
     return fit.MEMORY * (least_bytes + fit.REREAD * max(0, requested_bytes - inputs_bytes)) / gpu.bandwidth
 
 
-def floor_seconds(problem: RegionProblem | GradientProblem, gpu: Gpu) -> float:
+def floor_seconds(problem: RegionProblem | WgradProblem, gpu: Gpu) -> float:
     """About the least that any kernel is estimated at."""
     if isinstance(problem, RegionProblem):
         convolution, size, launches, per_weight = problem.region.convolution, problem.size, 1, fit.PACK
@@ -82,7 +82,7 @@ def least_seconds(problem: RegionProblem, gpu: Gpu, product: Product) -> float:
     return (fit.START + cycles / gpu.multiprocessors) / gpu.clock + LAUNCH_SECONDS
 
 
-def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> float:
+def _step_cycles(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue) -> float:
     product, tile, teams, traffic = kernel.product, kernel.tile, kernel.load_teams, epilogue.traffic
     consumers, tiles, planes = kernel.arrangement.consumers, kernel.arrangement.tiles, product.planes_per_step
     products = tile.slices * product.passes * kernel.products * tiles
@@ -133,7 +133,7 @@ def _scattering_bytes(output: Layout, down: int, across: int) -> float:
     return runs * fit.RUN_BYTES + misalignment(output) * (runs * fit.TORN_BYTES + planes * down * fit.BAND_BYTES)
 
 
-def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, epilogue: Epilogue) -> Schedule:
+def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue) -> Schedule:
     product, tile, outputs = kernel.product, kernel.tile, problem.region.outputs
     planes, rows, columns = problem.size
     down = ceil_div(rows, tile.site_rows * tile.rows.phases)
@@ -164,7 +164,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvolveKernel, ep
 # ---- The weight gradient ----
 
 
-def _brick_cycles(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -> float:
+def _brick_cycles(problem: WgradProblem, gpu: Gpu, kernel: WgradKernel) -> float:
     tile, gradient, sharing, teams = kernel.input, kernel.gradient, kernel.sharing, kernel.load_teams
     is_wgmma, dealt = sharing.main_loop == "wgmma", sharing.unit_warps * sharing.warp_tiles
     down = max(min(dealt, round_up(m_tiles(tile), 4 if is_wgmma else 1)), dealt - sharing.unit_warps)
@@ -194,7 +194,7 @@ def _brick_cycles(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -
     )
 
 
-def gradient_schedule(problem: GradientProblem, gpu: Gpu, kernel: CorrelateKernel) -> Schedule:
+def wgrad_schedule(problem: WgradProblem, gpu: Gpu, kernel: WgradKernel) -> Schedule:
     tile, (planes, rows, columns) = kernel.input, problem.gradient.size
     sites = planes, problem.input.size[1] if kernel.gradient.chunks_in_rows else rows, columns
     brick = (tile.site_planes, tile.site_rows, tile.site_columns)

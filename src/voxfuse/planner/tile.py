@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import gcd
 
-from voxfuse.layout import CHANNEL, COLUMN, Layout
-from voxfuse.planner.gpu import LINE_BYTES, SECTOR_BYTES, WARP, WARPGROUP
-from voxfuse.planner.steps import instructions_of
-from voxfuse.region import ELEMENT_BYTES, NO_PROLOGUE, Convolution, Prologue
+from voxfuse.ir.dtypes import ELEMENT_BYTES
+from voxfuse.ir.layout import CHANNEL, COLUMN, Layout
+from voxfuse.ir.region import NO_PROLOGUE, Convolution, Prologue
+from voxfuse.planner.arch import LINE_BYTES, SECTOR_BYTES, WARP, WARPGROUP
+from voxfuse.planner.pointwise_cost import instructions_of
 
 CELL_BYTES = 16
 BARRIER_BYTES = 256
@@ -149,7 +150,7 @@ class Tile:
 
     def largest_batch(self, registers: int) -> int:
         """Of entries that a thread has in flight. Copies take no registers."""
-        if self.prologue.has_steps:
+        if self.prologue.has_exprs:
             operands = max(len(piece.operands) for piece in self.prologue.pieces)
             if registers < _LOADER_BASE_REGISTERS + _STEP_REGISTERS + operands * self.cell_channels:
                 return 0
@@ -176,10 +177,10 @@ class Tile:
 
     def step_instructions(self, teams: int) -> float:
         """That each thread of a team issues for the prologue's steps."""
-        if not self.prologue.has_steps:
+        if not self.prologue.has_exprs:
             return 0
-        pieces = [piece for piece in self.prologue.pieces if piece.has_steps]
-        per_value = max(sum(map(instructions_of, piece.steps)) for piece in pieces) + 1.5 * self.terms**2
+        pieces = [piece for piece in self.prologue.pieces if piece.has_exprs]
+        per_value = max(sum(map(instructions_of, piece.exprs)) for piece in pieces) + 1.5 * self.terms**2
         share = len(pieces) / len(self.prologue.pieces)
         setting_up = 40 + 3 * self.cell_channels * max(len(piece.operands) for piece in pieces)
         cells = self.entries_per_thread(teams) * (16 + self.cell_channels * per_value)
@@ -195,7 +196,7 @@ class Tile:
         per_load = min(entries, entries / self.row_cells + spanned * spacing / LINE_BYTES) + 0.5
         warp_cells = self.entries * self.chunks / WARP
         return warp_cells * (
-            self.loads_per_cell * per_load + 4 * self.terms * (not self.copied) + 8 * self.prologue.has_steps
+            self.loads_per_cell * per_load + 4 * self.terms * (not self.copied) + 8 * self.prologue.has_exprs
         )
 
     def requested_lines(self, layout: Layout) -> float:

@@ -1,0 +1,158 @@
+"""The `voxfuse` command."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from voxfuse.api import Explanation, decide
+from voxfuse.bench import present
+from voxfuse.bench.measure import measure
+from voxfuse.bench.workloads import find_workloads
+from voxfuse.planner.arch import H100
+from voxfuse.testing.check import Check
+from voxfuse.testing.inputs import moved_to
+from voxfuse.testing.model_file import ModelFile, UsageError
+
+app = typer.Typer(
+    help="Fused CUDA kernels for 3D-convolution models. Commands that take a model file run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+ModelPath = Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")]
+_CHART_FORMATS = (".png", ".svg", ".pdf")
+_TABLE_WIDTH = 200
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        typer.echo(f"voxfuse: {error}", err=True)
+        raise typer.Exit(2) from error
+
+
+def _device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _require_writable(path: Path | None) -> None:
+    """Before the work, which can take minutes."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
+
+
+@app.command()
+@_one_line_errors()
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Workloads, model files, or the groups core (the default), problems, layers and networks."),
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Write every figure to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw a chart into this .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Check each workload against float64, then time it beside PyTorch."""
+    _require_writable(json)
+    _require_writable(plot)
+    if plot and plot.suffix.lower() not in _CHART_FORMATS:
+        raise UsageError(f"--plot takes a name that ends in {', '.join(_CHART_FORMATS)}, not {plot}")
+    workloads, device, results = find_workloads(names or ["core"]), _device(), []
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=len(workloads))
+        for workload in workloads:
+            name = workload.name
+            results.append(measure(workload, device, lambda step: progress.update(task, description=f"{name}: {step}")))  # noqa: B023
+            progress.advance(task)
+            if json:
+                json.write_text(present.as_json(results, device), encoding="utf-8")
+
+    for result in results:
+        if result.plan and not result.costs:
+            typer.echo(f"{result.name}: {result.plan}\n")
+    typer.echo(f"On {present.machine(device)}")
+    console = Console()
+    Console(width=None if console.is_terminal else _TABLE_WIDTH).print(present.table(results))
+    if device.type == "cpu":
+        typer.echo("There is no GPU, so small sizes ran on the emulator and nothing was timed.")
+    if plot:
+        present.plot(results, device, plot)
+    raise typer.Exit(not all(result.accuracy.passed for result in results))
+
+
+@app.command()
+@_one_line_errors()
+def explain(model: ModelPath) -> None:
+    """Show the kernels that a model's forward pass gets, and what stays with PyTorch."""
+    file, device = ModelFile(model), _device()
+    module, inputs = file.model().to(device), moved_to(device, file.inputs())
+    with torch.no_grad(), file.blamed():
+        try:
+            decisions = decide(module, inputs, H100 if device.type == "cpu" else None)
+        except torch._dynamo.exc.TorchRuntimeError:
+            module(*inputs)  # PyTorch's own error names the cause and the line, where Dynamo's buries them
+            raise
+    if device.type == "cpu":
+        typer.echo("There is no GPU, so PyTorch would run this model here. On an H100:")
+    typer.echo(Explanation(tuple(decisions)))
+
+
+class Precision(str, Enum):
+    tf32 = "tf32"
+    fp32 = "fp32"
+    auto = "auto"
+
+
+@app.command()
+@_one_line_errors()
+def export(
+    model: ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    precision: Annotated[Precision, typer.Option(help="Of float32 convolutions.")] = Precision.auto,
+) -> None:
+    """Write the model as one file with class ModelNew and inline CUDA. Needs no GPU."""
+    # Imported here because Inductor takes seconds to load.
+    from voxfuse.export.precision import guess_export, measured_export
+    from voxfuse.export.writer import export_text
+
+    _require_writable(output)
+    file, device = ModelFile(model), _device()
+    if output.exists() and output.samefile(model):
+        raise UsageError(f"cannot write {output}: it is the model file")
+    if precision != Precision.auto:
+        exported, reason = export_text(file, precision.value), precision.value
+    elif device.type == "cuda":
+        exported, reason = measured_export(file, device)
+    else:
+        exported, reason = guess_export(file)
+        reason += ". There is no GPU to compare on"
+    # By rename, so that a failure leaves an earlier file whole.
+    partial = output.with_name(output.name + ".partial")
+    partial.write_text(exported.text, encoding="utf-8")
+    partial.replace(output)
+    typer.echo(f"Wrote {output}. Precision: {reason}.")
+
+
+@app.command()
+@_one_line_errors()
+def check(model: ModelPath, model_new: Annotated[Path, typer.Argument(help="A file that defines ModelNew.")]) -> None:
+    """Judge a ModelNew file against its model: shapes, values, gradients, inputs, then the time."""
+    device, passed = _device(), True
+    judge = Check(ModelFile(model), ModelFile(model_new), device)
+    for finding in judge.findings():
+        typer.echo(
+            f"{'ok' if finding.passed else 'FAILED':7}{finding.title}{': ' * bool(finding.detail)}{finding.detail}"
+        )
+        passed &= finding.passed
+    if passed:
+        typer.echo(f"time: {judge.timed()}" if device.type == "cuda" else "There is no GPU, so nothing was timed.")
+    raise typer.Exit(not passed)

@@ -1,0 +1,42 @@
+"""Small pieces of C++ text."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from textwrap import indent
+
+from voxfuse.ir.region import Expr
+
+CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int32": "int", "int64": "long long"}
+
+
+def float_literal(value: float) -> str:
+    if math.isnan(value):
+        return "infinity() * 0"
+    # As a double, so that C++ rounds it to float as PyTorch does.
+    return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
+
+
+def expr_lines(exprs: Sequence[Expr], forms: Mapping[str, str], pointwise: str) -> Iterator[str]:
+    """Defines v1, v2 and so on. An expression that is no row of operations.cuh takes its text from `forms`."""
+    operand = 0
+    for index, expr in enumerate(exprs[1:], 1):
+        inputs, constant = ", ".join(f"v{earlier}" for earlier in expr.inputs), float_literal(expr.constant)
+        text = forms.get(expr.operation, pointwise).format(
+            operation=expr.operation,
+            reduction=expr.reduction,
+            inputs=inputs,
+            constant=constant,
+            operand=operand,
+        )
+        yield f"const auto v{index} = {text};"
+        operand += expr.operation == "operand"
+
+
+def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:
+    return "\n".join([f"{opening} {{", *(indent(line, "  ") for line in lines), closing])
+
+
+def translation_unit(name: str, headers: Iterable[str], definitions: Iterable[str]) -> str:
+    includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
+    body = "\n\n".join(definitions)
+    return f"{includes}\nnamespace voxfuse::{name} {{\n\n{body}\n\n}}  // namespace voxfuse::{name}\n"

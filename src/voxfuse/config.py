@@ -1,0 +1,137 @@
+"""The switches that decide where a convolution runs, and at what precision."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from voxfuse._compat import eager
+from voxfuse.ir.dtypes import ELEMENT_BYTES
+from voxfuse.planner.arch import H100, OLDEST_CAPABILITY, Gpu, describe_gpu
+
+# Few multiprocessors, so that blocks loop over several items even at the sizes that a CPU can emulate.
+EMULATED_GPU = replace(H100, multiprocessors=4)
+DTYPE_NAMES = {getattr(torch, name): name for name in ELEMENT_BYTES}
+# NVIDIA's libraries read this once, as they load.
+_TF32_IS_OVERRIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+class _Switches(threading.local):
+    def __init__(self) -> None:
+        # Not class attributes, which Dynamo in PyTorch 2.11 would read in place of the thread's own.
+        self.strict = self.emulate = False
+
+
+switches = _Switches()
+
+
+@contextmanager
+def _switched_on(name: str) -> Iterator[None]:
+    before = getattr(switches, name)
+    setattr(switches, name, True)
+    try:
+        yield
+    finally:
+        setattr(switches, name, before)
+
+
+def strict() -> AbstractContextManager[None]:
+    """Within this block a 3D convolution that voxfuse sees runs on its kernels, or raises `RuntimeError`.
+
+    It holds for the current thread, and for the backward pass of whatever runs in the block.
+    """
+    return _switched_on("strict")
+
+
+def emulate() -> AbstractContextManager[None]:
+    """Within this block CPU tensors run the real kernel source on an emulated GPU. It is slow: keep sizes small.
+
+    It holds for the current thread, and for the backward pass of whatever runs in the block.
+    """
+    return _switched_on("emulate")
+
+
+def unsupported_reason(device: torch.device, dtype: torch.dtype, emulating: bool) -> str | None:
+    """Why our kernels cannot take such a tensor."""
+    if dtype not in DTYPE_NAMES:
+        return f"there are no kernels for {dtype}"
+    if device.type == "cpu":
+        return None if emulating else "the tensors are on the CPU, and voxfuse.emulate() is off"
+    if device.type != "cuda" or torch.version.hip:
+        return f"the tensors are on {device}, which is not an NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    return None if 10 * major + minor >= OLDEST_CAPABILITY else f"the GPU is sm_{major}{minor}, older than sm_80"
+
+
+def strict_error(reason: str) -> RuntimeError:
+    return RuntimeError(f"voxfuse.strict() forbids leaving this convolution to PyTorch, but {reason}")
+
+
+@cache
+def _detected_gpu(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        return EMULATED_GPU
+    properties = torch.cuda.get_device_properties(device)
+    return describe_gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def main_loop_override() -> str | None:
+    return os.environ.get("VOXFUSE_MAIN_LOOP")
+
+
+def with_main_loop_override(gpu: Gpu) -> Gpu:
+    main_loop = main_loop_override() or gpu.main_loop
+    if main_loop not in (gpu.main_loop, "mma.sync"):
+        choices = " or ".join(sorted({gpu.main_loop, "mma.sync"}))
+        raise ValueError(f"VOXFUSE_MAIN_LOOP is {main_loop!r}, but {gpu.architecture} runs {choices}")
+    return replace(gpu, main_loop=main_loop)
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    return with_main_loop_override(_detected_gpu(device))
+
+
+def is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or eager.is_cudnn_deterministic()
+
+
+def allows_tf32() -> bool:
+    """Returns whether PyTorch itself may round a float32 convolution's operands to TF32 now."""
+    return eager.cudnn_conv_precision() == "tf32" and eager.is_cudnn_enabled() and not _TF32_IS_OVERRIDDEN
+
+
+class LaunchSettings(NamedTuple):
+    """The settings that steer the choice of a kernel. Every call reads them, as PyTorch reads its own."""
+
+    allow_tf32: bool
+    main_loop: str | None
+    deterministic: bool
+
+    @staticmethod
+    def current() -> "LaunchSettings":
+        return LaunchSettings(allows_tf32(), main_loop_override(), is_deterministic())
+
+
+class CompileSettings(NamedTuple):
+    """The settings as they stood when a graph was traced. Its backward graph is compiled later, on another thread."""
+
+    strict: bool
+    emulate: bool
+    launch: LaunchSettings
+    assumed_gpu: Gpu | None = None  # The plans are for this GPU, wherever the tensors are.
+
+    @staticmethod
+    def current() -> "CompileSettings":
+        return CompileSettings(switches.strict, switches.emulate, LaunchSettings.current())
+
+    def gpu(self, device: torch.device) -> Gpu:
+        return self.assumed_gpu or gpu_of(device)
+
+    def forces(self, device: torch.device) -> bool:
+        """Returns whether our kernels must run even where cuDNN should be faster."""
+        return self.strict or (self.emulate and device.type == "cpu" and not self.assumed_gpu)

@@ -1,0 +1,101 @@
+"""One call of a compiled graph, captured so that it can run again on new inputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from voxfuse.cudagraphs.memory import PrivateMemory, borrowed
+from voxfuse.cudagraphs.outputs import Outputs, own_memory
+from voxfuse.runtime.cuda_graph import Capture
+from voxfuse.runtime.launch import elements_spanned
+
+Call = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can free each input after its last use
+
+
+def span_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((elements_spanned(tensor),), (1,))
+
+
+def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """In one launch for each dtype."""
+    pairs = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        pairs[source.dtype].append((target, source))
+    for alike in pairs.values():
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
+
+
+class _LeaveOut(TorchDispatchMode):
+    """Calls with `out=` run between graphs. cuBLAS would keep a workspace on our stream, and seeds must be new."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self._capture = capture
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "out" not in (kwargs or {}):
+            return function(*args, **(kwargs or {}))
+        lasting_args, lasting_kwargs = tree_map_only(Tensor, borrowed, (args, kwargs))
+        self._capture.interpose(partial(function, *lasting_args, **lasting_kwargs))
+        return kwargs["out"]
+
+
+class Recording:
+    """Inputs at `moving` are copied in, and the others must keep their addresses.
+
+    The first `visible` outputs are copied out. The rest are lent: they stay where the graph wrote them.
+    """
+
+    def __init__(self, memory: PrivateMemory, moving: Sequence[int]) -> None:
+        self._memory, self.moving = memory, moving
+
+    def record(self, call: Call, inputs: list[Any], visible: int | None, frees_inputs: bool) -> list[Tensor]:
+        """Also runs the call. Returns the memory of the outputs, first what is copied out and then what is lent."""
+        arguments = list(inputs)
+        self._move_in(arguments)
+        if frees_inputs:
+            inputs.clear()
+        kept, capture = [] if frees_inputs else list(arguments), Capture(self._memory.stream)
+        with torch.cuda.stream(self._memory.stream), capture.running(), _LeaveOut(capture):
+            outputs = call(arguments)
+        if not self._memory.is_intact():
+            raise RuntimeError(
+                "voxfuse: GPU memory was released while a CUDA graph was being recorded. "
+                "Call the model again, or set VOXFUSE_CUDA_GRAPHS=0."
+            )
+        copied = own_memory(outputs[:visible], kept)
+        lent = own_memory(outputs, [*kept, *copied])
+        self._steps, self._outputs = capture.steps, Outputs(outputs, [*kept, *copied, *lent])
+        self.copied, self.lent = list(map(borrowed, copied)), list(map(borrowed, lent))
+        self._run()
+        return [*copied, *lent]
+
+    def _move_in(self, arguments: list[Any]) -> None:
+        sources = [span_of(arguments[index]) for index in self.moving]
+        targets = self._memory.allocate((len(source), source.dtype) for source in sources)
+        _copy(targets, sources)
+        self._targets = list(map(borrowed, targets))
+        for index, target in zip(self.moving, targets, strict=True):
+            arguments[index] = target.as_strided(arguments[index].shape, arguments[index].stride())
+
+    def _run(self) -> None:
+        for step in self._steps:
+            step()
+        self._memory.mark_in_use()
+
+    def replay(self, inputs: Sequence[Any]) -> None:
+        """The caller holds the memory."""
+        _copy(self._targets, (span_of(inputs[index]) for index in self.moving))
+        self._run()
+
+    def outputs(self, kept_inputs: Sequence[Any], lent: Sequence[Tensor]) -> list[Any]:
+        copies = list(map(torch.empty_like, self.copied))
+        _copy(copies, self.copied)
+        self._memory.mark_in_use()
+        return self._outputs.rebuilt([*kept_inputs, *copies, *lent])

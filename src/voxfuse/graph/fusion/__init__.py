@@ -1,0 +1,1 @@
+"""Grows a region around each convolution, and replaces it with one operator."""

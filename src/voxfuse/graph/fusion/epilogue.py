@@ -1,0 +1,172 @@
+"""Grows a region from one convolution: which nodes its kernel takes over, and which values it writes."""
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from voxfuse.graph.match.aten_ops import (
+    CHANNELS,
+    IN_PLANE,
+    inductor_can_fuse,
+    is_float,
+    is_pool,
+    is_random,
+    pointwise_operation,
+    read_constant,
+    read_pointwise,
+    read_pool,
+    read_reduction,
+)
+from voxfuse.graph.match.convolution import ConvNode
+from voxfuse.graph.match.materialization import cone_of, is_materialized
+from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, shape, value
+from voxfuse.graph.match.provenance import lies_on, reduces_channels
+from voxfuse.graph.simplify.canonicalize import is_canonical
+
+NEEDS_STATISTIC = "it needs a statistic of the whole output first"
+
+
+@dataclass
+class FusionGroup:
+    conv: ConvNode
+    members: dict[Node, None] = field(default_factory=dict)  # values at every position, in the graph's order
+    reduced: dict[Node, Node] = field(default_factory=dict)  # pools and statistics, and the member that each reads
+    borrowed: set[Node] = field(default_factory=set)  # operands that the kernel works out from another
+    stored: list[Node] = field(default_factory=list)
+    refusals: dict[Node, str] = field(default_factory=dict)  # why a user of a member stays outside
+
+    def outside_users(self, member: Node) -> list[Node]:
+        return [user for user in member.users if user in self.refusals or user.op == "output"]
+
+    def costly(self) -> list[Node]:
+        """The nodes that take registers or restrict the tiling, in the graph's order."""
+        members = [node for node in self.members if node is not self.conv.node]
+        with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
+        return sorted({*with_operands, *filter(reduces_channels, members), *self.reduced})
+
+
+def _is_graph_output(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
+def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> str | None:
+    if any(map(is_random, [operand, *operand.all_input_nodes])):
+        return "it draws random numbers"
+    if not is_float(operand) or value(operand).device != value(conv.node).device:
+        return "an operand is not a float tensor on the same device"
+    if operand in descendants:
+        return "an operand comes from outside the kernel but depends on it" if is_volume(operand) else NEEDS_STATISTIC
+    is_recomputed = inductor_can_fuse(operand) and all(map(inductor_can_fuse, operand.users))
+    if is_volume(operand) and lies_on(operand, conv) and is_recomputed and not is_materialized(operand, conv.node):
+        return "a full-size operand would have to be written to memory first"
+    return None
+
+
+def _borrowable(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> tuple[Node, ...]:
+    """The nodes that make a full-size operand from a tensor in memory, such as an activation's slope in backward."""
+    if operand in descendants or not is_volume(operand) or not lies_on(operand, conv):
+        return ()
+    cone = cone_of(operand, conv.node)
+    # A test for equality may look for the very bits that Inductor's arithmetic gave.
+    return cone.nodes if cone and not {"Equal", "NotEqual"} & set(map(pointwise_operation, cone.nodes)) else ()
+
+
+def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[Node]) -> str | None:
+    variables = [other for other in node.all_input_nodes if read_constant(other) is None]
+    operands = [other for other in variables if other not in group.members]
+    borrowed = [earlier for operand in operands for earlier in _borrowable(operand, group.conv, descendants)]
+    operands += [other for earlier in borrowed for other in earlier.all_input_nodes if read_constant(other) is None]
+    for operand in operands:
+        if operand not in borrowed and (refusal := _operand_refusal(operand, group.conv, descendants)):
+            return refusal
+    if not lies_on(node, group.conv) or not any(same(padded_shape(v)[1], shape(node)[1]) for v in variables):
+        return "it broadcasts the convolution's output to a larger shape"
+    group.borrowed.update(borrowed)
+    return None
+
+
+def _reduction_refusal(node: Node, after_saved: Collection[Node]) -> str | None:
+    reduction = read_reduction(node)
+    assert reduction
+    if not is_canonical(node, reduction) or (reduction.axes == CHANNELS and not reduces_channels(node)):
+        return "kernels have no such reduction over these axes"
+    if reduction.axes in IN_PLANE and len(reduction.source.users) > 1:
+        return "its input is needed elsewhere, and one pass serves both"
+    if reduction.kind in ("Max", "Min") and reduction.source in after_saved:
+        # The backward pass would recompute the input, and look for the elements that equal our result bit for bit.
+        return "its gradient needs the same rounding as the backward pass"
+    return None
+
+
+def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
+    conv = group.conv.node
+    descendants, after_saved = {conv}, set[Node]()
+    group.members[conv], node = None, conv
+    while (node := node.next).op != "output":
+        if descendants.isdisjoint(node.all_input_nodes):
+            continue
+        descendants.add(node)
+        sources = [other for other in node.all_input_nodes if other in group.members]
+        if not sources or packet(node) is torch.ops.aten.sym_size:
+            continue
+        # A max pool hands its values on through getitem.
+        result = next((user for user in node.users if packet(user) is operator.getitem and user.args[1] == 0), node)
+        if result in banned:
+            refusal: str | None = "no tiling has the registers for it"
+        elif read_pointwise(node):
+            refusal = _pointwise_refusal(node, group, descendants)
+        elif is_pool(node):
+            refusal = None if read_pool(result) else "its windows overlap or are padded, or its indices are needed"
+        else:
+            refusal = _reduction_refusal(node, after_saved) if read_reduction(node) else "kernels have no stage for it"
+
+        if refusal:
+            group.refusals[node] = refusal
+        elif read_pointwise(node) or reduces_channels(node):
+            group.members[node] = None
+            if any(source in after_saved or _is_graph_output(source) for source in sources):
+                after_saved.add(node)
+        else:
+            group.reduced[result] = sources[0]
+
+
+def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
+    """A truth value cannot be stored. One that is wider than the convolution's output is cheaper worked out again."""
+    call = read_pointwise(member)
+    if not call or not is_float(member):
+        return is_float(member)
+    if call.operation == "Cast":
+        return bool(value(call.arguments[0]).itemsize >= value(member).itemsize)
+    is_wider = _is_wider(member, group.conv.node)
+    return not (is_wider and all(map(inductor_can_fuse, group.outside_users(member))))
+
+
+def _is_wider(member: Node, conv: Node) -> bool:
+    return same(shape(member)[1], shape(conv)[1]) and value(member).itemsize > value(conv).itemsize
+
+
+def _choose_stores(group: FusionGroup) -> None:
+    """A member that is not stored stays in the graph for its outside users, and PyTorch computes it."""
+    wanted, left_in_graph = set[Node](), set[Node]()
+    for member in reversed(group.members):
+        if group.outside_users(member) or not left_in_graph.isdisjoint(member.users):
+            (wanted if _is_worth_storing(member, group) else left_in_graph).add(member)
+
+    available = set[Node]()
+    for member in group.members:
+        sources = [other for other in member.all_input_nodes if other in group.members]
+        follows_stores = bool(sources) and available.issuperset(sources)
+        if member in wanted and not (follows_stores and all(map(inductor_can_fuse, group.outside_users(member)))):
+            group.stored.append(member)
+        if member in wanted or follows_stores:
+            available.add(member)
+
+
+def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
+    group = FusionGroup(conv)
+    _grow(group, banned)
+    _choose_stores(group)
+    return group

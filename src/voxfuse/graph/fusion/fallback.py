@@ -1,0 +1,55 @@
+"""Saves passes around a convolution that stays with cuDNN."""
+
+import torch
+from torch.fx import Node
+
+from voxfuse import ops
+from voxfuse.graph.match.aten_ops import is_cast, is_float
+from voxfuse.graph.match.convolution import ConvNode
+from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, is_channels_last, replace, value
+from voxfuse.ir.layout import dense_strides
+from voxfuse.ir.region import CHANNELS_LAST
+
+
+def _split_off_bias(conv: ConvNode, bias: Node) -> None:
+    """cuDNN does not add it, so the next kernel may as well."""
+    build = Builder(conv.node)
+    biased = build(aten.add.Tensor, conv.node, build.reshape(bias, (conv.convolution.out_channels, 1, 1, 1)))
+    conv.node.replace_all_uses_with(biased, lambda user: user is not biased)
+    conv.node.update_arg(2, None)
+
+
+def _convert_weight(conv: ConvNode) -> None:
+    weight = conv.weight
+    source = weight.all_input_nodes[0] if is_cast(weight) and is_float(weight.all_input_nodes[0]) else weight
+    conv.node.update_arg(1, Builder(conv.node)(ops.convert_weight, source, value(weight).dtype, True))
+    erase_if_dead(weight)
+
+
+def prepare_for_cudnn(conv: ConvNode) -> None:
+    """The new nodes may come before their operands. The caller sorts the graph."""
+    if conv.node.target is not aten.convolution.default:
+        return
+    if conv.bias is not None:
+        _split_off_bias(conv, conv.bias)
+    if is_channels_last(conv.input) and not value(conv.weight).is_contiguous(memory_format=torch.channels_last_3d):
+        _convert_weight(conv)
+
+
+def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: Node) -> None:
+    """PyTorch would copy the weight to channels-last, though its gradient needs only its shape.
+
+    It would also widen that gradient in one pass, and give it the parameter's strides in another.
+    """
+    like = value(weight)
+    if not is_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
+        return
+    strides = list(dense_strides(like.shape, CHANNELS_LAST))
+    blank = Builder(weight, call)(
+        aten.empty_strided.default, list(like.shape), strides, dtype=like.dtype, device=like.device
+    )
+    call.update_arg(2, blank)
+    erase_if_dead(weight)
+    for cast in filter(is_cast, list(result.users)):
+        if like.is_contiguous():
+            replace(cast, Builder(cast)(ops.convert_weight, result, value(cast).dtype, False))

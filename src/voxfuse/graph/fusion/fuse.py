@@ -1,0 +1,117 @@
+"""Decides what becomes of one convolution: the largest region that fits, a second run of it, or PyTorch."""
+
+from dataclasses import replace
+from math import prod
+
+from torch.fx import Node
+
+from voxfuse.config import CompileSettings
+from voxfuse.graph.fusion.choice import cheapest_candidate
+from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
+from voxfuse.graph.fusion.fallback import prepare_for_cudnn
+from voxfuse.graph.fusion.lower import Lowering
+from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
+from voxfuse.graph.match.aten_ops import read_pointwise
+from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
+from voxfuse.graph.match.data_movement import is_movement
+from voxfuse.graph.match.materialization import is_copy
+from voxfuse.graph.match.nodes import device_of, title
+from voxfuse.graph.report import Decision
+from voxfuse.planner.arch import LAUNCH_SECONDS
+from voxfuse.planner.conv.search import can_fuse, plan_region
+
+
+def _largest_that_fits(conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings) -> Lowering:
+    banned: list[Node] = []
+    while True:
+        lowering = Lowering(grow_group(conv, banned), candidate)
+        costly = lowering.group.costly()
+        if not costly or can_fuse(lowering.problem(settings), settings.gpu(device_of(conv.node))):
+            return lowering
+        banned.append(costly[-1])
+
+
+def _leads_to_convolution(node: Node) -> bool:
+    found = {node}
+    while (node := node.next).op != "output":
+        if not found.isdisjoint(node.all_input_nodes):
+            if read_conv_node(node):
+                return True
+            if read_pointwise(node) or is_movement(node) or is_copy(node):
+                found.add(node)
+    return False
+
+
+def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
+    """Whether the stores only wait for a statistic, and cost more than a second run of the convolution."""
+    group = lowering.group
+    users = [user for node in group.stored for user in group.outside_users(node)]
+    waiting = all(group.refusals.get(user) == NEEDS_STATISTIC for user in users)
+    if not (group.reduced and users and waiting and all(map(group.outside_users, group.stored))):
+        return False
+    if any(map(_leads_to_convolution, users)):  # its prologue saves the same pass
+        return False
+    gpu, storing = settings.gpu(device_of(group.conv.node)), lowering.problem(settings)
+    first_run = Lowering(replace(group, stored=[]), lowering.candidate).problem(settings)
+    # The launches of a second run stand against those of the pass that it saves.
+    seconds = plan_region(first_run, gpu).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
+    return seconds < 2 * (storing.bytes - first_run.bytes) / gpu.bandwidth
+
+
+def _recompute(group: FusionGroup) -> None:
+    """Gives the outside users their own copy of the convolution."""
+    graph, copies = group.conv.node.graph, dict[Node, Node]()
+
+    def copy_of(node: Node) -> Node:
+        if node in group.members and node not in copies:
+            for earlier in node.all_input_nodes:
+                copy_of(earlier)
+            with graph.inserting_after(node):
+                copies[node] = graph.node_copy(node, lambda earlier: copies.get(earlier, earlier))
+        return copies.get(node, node)
+
+    for node in group.stored:
+        for user in group.outside_users(node):
+            user.replace_input_with(node, copy_of(node))
+
+
+def fuse(conv: ConvNode, settings: CompileSettings, rules: list[str]) -> Decision:
+    name = str(conv.convolution)
+    if reason := unsupported_reason(conv.input, conv.weight, settings):
+        return Decision(name, fallback=reason)
+    gpu, plain = settings.gpu(device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
+    choices = list(prologue_candidates(conv.input, conv.convolution, conv.node))
+    group = _largest_that_fits(conv, choices[0], settings).group
+    candidate = cheapest_candidate(
+        choices,
+        plain,
+        lambda candidate: Lowering(group, candidate).problem(settings),
+        plan_region,
+        conv.node,
+        gpu,
+        forced=conv.forced or settings.forces(device_of(conv.node)),
+    )
+    if isinstance(candidate, str):
+        prepare_for_cudnn(conv)
+        return Decision(name, fallback=candidate, rules=tuple(dict.fromkeys(rules)))
+
+    lowering = Lowering(group, candidate)
+    if _should_recompute(lowering, settings):
+        _recompute(lowering.group)
+        lowering, rules = _largest_that_fits(conv, lowering.candidate, settings), [*rules, "recompute the convolution"]
+    problem = lowering.problem(settings)
+    group = lowering.group
+    fused = sorted(
+        node for node in (*group.members.keys() & lowering.index_of, *group.reduced) if node is not conv.node
+    )
+    decision = Decision(
+        name,
+        plan=plan_region(problem, gpu),
+        problem=problem,
+        read_through=lowering.candidate.titles,
+        fused=tuple(dict.fromkeys(["bias"] * (conv.bias is not None) + [title(node) for node in fused])),
+        rules=tuple(dict.fromkeys(rules + ["skip unread outputs"] * (prod(problem.size) < prod(problem.full_size)))),
+        stops=tuple(dict.fromkeys(f"{title(node)}: {reason}" for node, reason in group.refusals.items())),
+    )
+    lowering.install()
+    return decision

@@ -1,0 +1,182 @@
+"""The ways in which a kernel can read its input: as it is, or through a prologue that saves writing it out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+from torch.fx import Node
+
+from voxfuse.config import DTYPE_NAMES
+from voxfuse.graph.match.aten_ops import is_float, read_constant, read_pointwise
+from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
+from voxfuse.graph.match.materialization import Cone, cone_of, convolutions_after, is_copy, is_materialized
+from voxfuse.graph.match.nodes import Builder, aten, is_channels_last, layout_hint, padded_shape, shape, title, value
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Expr, Piece, Prologue, triple
+from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
+from voxfuse.planner.tile import MOST_OPERANDS, fills_cells
+
+
+@dataclass(frozen=True)
+class PrologueCandidate:
+    input: Node
+    convolution: Convolution  # with the padding that the prologue takes over
+    prologue: Prologue
+    tensors: tuple[Node, ...]
+    titles: tuple[str, ...] = ()  # of the operators that it takes over
+
+    @staticmethod
+    def plain(input: Node, convolution: Convolution) -> "PrologueCandidate":
+        return PrologueCandidate(input, convolution, NO_PROLOGUE, (input,))
+
+    def _is_copied(self, slot: int) -> bool:
+        return slot in self.prologue.slots and not _is_like(self.tensors[slot], self.input)
+
+    def _layout_of(self, slot: int) -> Layout:
+        layout = layout_hint(self.tensors[slot])
+        if not self._is_copied(slot):
+            return layout
+        dtype = DTYPE_NAMES[value(self.input).dtype]
+        return (
+            Layout.dense(layout.shape, CHANNELS_LAST, dtype)
+            if is_channels_last(self.input)
+            else replace(layout, dtype=dtype)
+        )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.joined(self.prologue, [self._layout_of(slot) for slot in range(len(self.tensors))])
+
+    def _writing_seconds(self, reader: Node, gpu: Gpu) -> float:
+        """Its share of each pass, which serves every convolution that reads the result."""
+        written = [n for n in self.prologue.slots if self._is_copied(n) or not is_materialized(self.tensors[n], reader)]
+        passes = [LAUNCH_SECONDS + 2 * self._layout_of(slot).bytes / gpu.bandwidth for slot in written]
+        return sum(each / max(1, convolutions_after(self.tensors[n])) for n, each in zip(written, passes, strict=True))
+
+    def saved_seconds(self, reader: Node, gpu: Gpu) -> float:
+        """Of the pass that would write out the input, less those that still write pieces of it."""
+        return PrologueCandidate.plain(self.input, self.convolution)._writing_seconds(
+            reader, gpu
+        ) - self._writing_seconds(reader, gpu)
+
+    def arguments(self, build: Builder) -> list[Node]:
+        def argument(slot: int, node: Node) -> Node:
+            if not self._is_copied(slot):
+                return build.reshape(node, padded_shape(node))
+            node = build.cast(node, value(self.input).dtype)
+            return (
+                node
+                if _is_like(node, self.input)
+                else build(aten.clone.default, node, memory_format=torch.channels_last_3d)
+            )
+
+        return [argument(slot, node) for slot, node in enumerate(self.tensors)]
+
+
+def _is_like(piece: Node, input: Node) -> bool:
+    """One piece in the default layout would make the loads of all the others narrow."""
+    return value(piece).dtype == value(input).dtype and is_channels_last(piece) >= is_channels_last(input)
+
+
+def _exprs_of(cone: Cone) -> tuple[tuple[Expr, ...], list[Node]]:
+    """Unlike an epilogue, a prologue stores nothing on the way, so it skips casts and rounds once, at its end."""
+    exprs, operands, numbers = [Expr("input")], [], {cone.root: 0}
+
+    def number_of(argument: Node) -> int:
+        if (constant := read_constant(argument)) is not None:
+            exprs.append(Expr("constant", constant=constant))
+            return len(exprs) - 1
+        if argument not in numbers:
+            numbers[argument] = len(exprs)
+            exprs.append(Expr("operand"))
+            operands.append(argument)
+        return numbers[argument]
+
+    for node in cone.nodes:
+        call = read_pointwise(node)
+        if call is None or call.operation == "Cast":
+            numbers[node] = numbers[node.all_input_nodes[0]]
+        else:
+            exprs.append(Expr(call.operation, tuple(map(number_of, call.arguments))))
+            numbers[node] = len(exprs) - 1
+    return tuple(exprs), operands
+
+
+class _Walk:
+    """Goes up from a convolution's input, and takes over each node that nothing else needs in memory."""
+
+    def __init__(self, input: Node, reader: Node, with_exprs: bool) -> None:
+        self._input, self._reader, self._with_exprs = input, reader, with_exprs
+        self._fused: list[Node] = []
+
+    def _up(self, node: Node, takes: Callable[[Node], bool]) -> Node:
+        """Stops above the last node that it takes, so that Inductor still does the copies before that."""
+        top = node
+        while not is_materialized(node, self._reader):
+            if not is_copy(node):
+                if not takes(node):
+                    break
+                self._fused.append(node)
+                top = node.all_input_nodes[0]
+            node = node.all_input_nodes[0]
+        return node if read_cat(node) or (is_materialized(node, self._reader) and _is_like(node, self._input)) else top
+
+    def _unpadded(self, convolution: Convolution) -> tuple[Node, Convolution, tuple[str, ...]]:
+        amounts, edges = list(convolution.padding), ["Zeros" if n else "" for n in convolution.padding]
+
+        def takes(node: Node) -> bool:
+            paddings = None if convolution.transposed else read_padding(node)
+            if paddings is None or any(edges[i] and (edges[i], p.edge) != ("Zeros",) * 2 for i, p in paddings.items()):
+                return False
+            for axis, padding in paddings.items():
+                amounts[axis], edges[axis] = amounts[axis] + padding.before, padding.edge
+            return True
+
+        node = self._up(self._input, takes)
+        return node, replace(convolution, padding=triple(amounts)), tuple(edge or "Zeros" for edge in edges)
+
+    def _piece(self, top: Node, may_compute: bool) -> tuple[Piece, list[Node]]:
+        cone = cone_of(top, self._reader, read_upsampling) if may_compute else None
+        exprs, operands = _exprs_of(cone) if cone else ((), [])
+        on_device = all(value(operand).device == value(top).device for operand in operands)
+        if cone and _is_like(cone.root, self._input) and len(operands) <= MOST_OPERANDS and on_device:
+            root, nodes = cone.root, list(cone.nodes)
+            self._fused += nodes
+        else:
+            known = len(self._fused)
+            root, exprs, operands = (
+                self._up(top, lambda node: bool(read_upsampling(node))),
+                Piece().exprs,
+                [],
+            )
+            nodes = self._fused[known:]
+        upsampling = triple((1,))
+        for factors in filter(None, map(read_upsampling, nodes)):
+            upsampling = triple([a * b for a, b in zip(upsampling, factors, strict=True)])
+        dtypes = tuple(DTYPE_NAMES[value(operand).dtype] for operand in operands)
+        return Piece(upsampling, exprs, dtypes), [root, *operands]
+
+    def candidate(self, convolution: Convolution) -> PrologueCandidate:
+        node, convolution, edges = self._unpadded(convolution)
+        dtype, axis, parts = DTYPE_NAMES[value(self._input).dtype], 1, [node]
+        whole_cells = fills_cells(convolution, dtype)
+        if whole_cells and not is_materialized(node, self._reader) and (cat := read_cat(node)):
+            channels = [shape(part)[1] for part in cat[1][:-1]] if cat[0] == 1 else []
+            if len(cat[1]) <= MOST_PIECES and all(map(is_float, cat[1])) and fills_cells(convolution, dtype, channels):
+                axis, parts = cat
+                self._fused.append(node)
+        pieces, tensors = zip(*(self._piece(part, self._with_exprs and whole_cells) for part in parts), strict=True)
+        titles = tuple(dict.fromkeys(title(node) for node in sorted(self._fused) if not is_copy(node)))
+        return PrologueCandidate(
+            self._input, convolution, Prologue(pieces, axis, edges), tuple(chain(*tensors)), titles
+        )
+
+
+def prologue_candidates(input: Node, convolution: Convolution, reader: Node) -> Iterator[PrologueCandidate]:
+    """The one that fuses most comes first. Moving data is always cheaper in the loader, but steps may not be."""
+    full = _Walk(input, reader, with_exprs=True).candidate(convolution)
+    if full.prologue.has_exprs:
+        yield full
+    moving = _Walk(input, reader, with_exprs=False).candidate(convolution)
+    yield moving if moving.titles else PrologueCandidate.plain(input, convolution)

@@ -1,0 +1,1 @@
+"""Recognises operators and patterns in an ATen graph, and changes nothing."""

@@ -1,0 +1,57 @@
+"""The 3D convolutions of a graph, and the settings under which they are judged."""
+
+from dataclasses import dataclass
+
+from torch.fx import Node, map_arg
+
+from voxfuse import config, ops
+from voxfuse.config import CompileSettings
+from voxfuse.graph.match.nodes import aten, device_of, hint, named_arguments, shape, value
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.problem import RegionProblem
+from voxfuse.ir.region import Convolution, Region, triple
+
+
+@dataclass(frozen=True)
+class ConvNode:
+    node: Node
+    convolution: Convolution
+    input: Node
+    weight: Node
+    bias: Node | None
+    forced: bool
+
+    def problem(
+        self, region: Region, input: Layout, operands: tuple[Layout, ...], settings: CompileSettings
+    ) -> RegionProblem:
+        size = triple([hint(n) for n in shape(self.node)[2:]])
+        return RegionProblem(region, input, operands, size, settings.launch.allow_tf32)
+
+
+def unsupported_reason(input: Node, weight: Node, settings: CompileSettings) -> str | None:
+    """Returns why our kernels cannot take this convolution, if they cannot. Under strict() it raises instead."""
+    if any(hint(size) == 0 for size in shape(input)[1:] + shape(weight)):
+        return "it has nothing to multiply"
+    emulating = settings.emulate or bool(settings.assumed_gpu)
+    reason = config.unsupported_reason(device_of(input), value(input).dtype, emulating)
+    if reason and settings.strict:
+        raise config.strict_error(reason)
+    return reason
+
+
+def convolution_of(call: Node) -> Convolution | None:
+    """Of a call that names a convolution's arguments as ATen does. None unless it has three dimensions."""
+    arguments = map_arg(named_arguments(call), value)
+    if arguments["weight"].dim() != 5:
+        return None
+    stride, padding, dilation = ([int(n) for n in arguments[name]] for name in ("stride", "padding", "dilation"))
+    transposed, groups = arguments["transposed"], int(arguments["groups"])
+    return Convolution.of_weight(arguments["weight"].shape, stride, padding, dilation, transposed, groups)
+
+
+def read_conv_node(node: Node) -> ConvNode | None:
+    if node.target not in (aten.convolution.default, ops.convolve) or not (convolution := convolution_of(node)):
+        return None
+    arguments = named_arguments(node)
+    tensors = arguments["input"], arguments["weight"], arguments["bias"]
+    return ConvNode(node, convolution, *tensors, arguments.get("forced", False))

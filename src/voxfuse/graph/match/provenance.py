@@ -1,0 +1,54 @@
+"""Which values of a graph still have one element for each output position of a convolution."""
+
+from torch.fx import Node
+
+from voxfuse.config import CompileSettings
+from voxfuse.graph.match.aten_ops import CHANNELS, read_pointwise, read_reduction
+from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
+from voxfuse.graph.match.nodes import is_tensor, same, same_shape, shape
+
+
+def lies_on(node: Node, conv: ConvNode) -> bool:
+    """Whether a value has the convolution's shape, with all its channels or with one."""
+    ours, theirs = shape(node), shape(conv.node)
+    positions = len(ours) == 5 and same_shape(ours[:1] + ours[2:], theirs[:1] + theirs[2:])
+    return positions and (same(ours[1], theirs[1]) or same(ours[1], 1))
+
+
+def reduces_channels(node: Node) -> bool:
+    reduction = read_reduction(node)
+    if reduction is None or reduction.kind == "Variance" or reduction.axes != CHANNELS:
+        return False
+    return not same(shape(reduction.source)[1], 1)
+
+
+class Provenance:
+    """Learns the nodes in the graph's order."""
+
+    def __init__(self, settings: CompileSettings) -> None:
+        self.settings = settings
+        self.convs: dict[Node, ConvNode] = {}  # for each value that follows a convolution, the nearest one
+        self.late: set[Node] = set()  # values that need a statistic of their own convolution
+        self._bits: dict[Node, int] = {}  # one for each convolution
+        self._ancestry: dict[Node, int] = {}
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and node in self.convs
+
+    def learn(self, node: Node) -> None:
+        inputs, ancestry = node.all_input_nodes, 0
+        for earlier in inputs:
+            ancestry |= self._ancestry.get(earlier, 0)
+        conv = read_conv_node(node)
+        if conv and not unsupported_reason(conv.input, conv.weight, self.settings):
+            self.convs[node], self._bits[node] = conv, 1 << len(self._bits)
+        self._ancestry[node] = ancestry | self._bits.get(node, 0)
+
+        sources = [self.convs[earlier] for earlier in inputs if earlier in self]
+        if sources and is_tensor(node) and (read_pointwise(node) or reduces_channels(node)):
+            conv = max(sources, key=lambda source: self._bits[source.node])
+            if lies_on(node, conv):
+                self.convs[node] = conv
+                descendants = [other for other in inputs if self._ancestry.get(other, 0) & self._bits[conv.node]]
+                if any(other in self.late or other not in self for other in descendants):
+                    self.late.add(node)

@@ -1,0 +1,1 @@
+"""Passes that steer the layouts and kernels that Inductor generates around ours."""

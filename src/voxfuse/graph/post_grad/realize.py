@@ -1,0 +1,78 @@
+"""Tells Inductor which of the values around our kernels to write to memory.
+
+Left to itself it counts a per-channel operand as a full read, and so writes whole volumes out in float32 halfway
+through a norm. With THRESHOLDS it writes only what is marked here and what an operator needs.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from math import prod
+
+import torch
+from torch.fx import Graph, Node
+
+from voxfuse import ops
+from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
+from voxfuse.graph.match.nodes import (
+    Builder,
+    aten,
+    is_tensor,
+    is_volume,
+    packet,
+    prims,
+    replace,
+    shape,
+    value,
+)
+from voxfuse.graph.post_grad.channels_last import CONVOLUTIONS
+
+THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
+STORED = "inductor_realize_to_strides"  # in a node's meta
+_LARGEST_UNROLLED_WINDOW = 8
+
+
+def _is_volume(node: Node) -> bool:
+    return is_volume(node) and len(shape(node)) == 5
+
+
+def _is_recomputed(node: Node) -> bool:
+    """As opposed to read as it is, or through a cast."""
+    if is_reshape(node) or packet(node) in (aten.expand, prims.convert_element_type):
+        return _is_recomputed(node.all_input_nodes[0])
+    return node.op == "call_function" and inductor_can_fuse(node)
+
+
+def _pool_of_slices(build: Builder, pool: Pool, size: Sequence[int], dtype: torch.dtype) -> Node:
+    slices = [build.cast(pool.source, torch.float32)]
+    for axis, (window, count) in enumerate(zip(pool.window, size, strict=True), 2):
+        slices = [build(aten.slice.Tensor, s, axis, i, count * window, window) for s in slices for i in range(window)]
+    total = reduce(partial(build, aten.add.Tensor if pool.kind == "Mean" else aten.maximum.default), slices)
+    return build.cast(build(aten.div.Tensor, total, len(slices)) if pool.kind == "Mean" else total, dtype)
+
+
+def unroll_pools(graph: Graph) -> None:
+    """Inductor writes out a pool's input. Small windows that do not overlap can work it out as they go."""
+    for node in list(graph.nodes):
+        pool = node.op == "call_function" and read_pool(node)
+        if (
+            pool
+            and prod(pool.window) <= _LARGEST_UNROLLED_WINDOW
+            and len(pool.source.users) == 1
+            and read_pointwise(pool.source)
+        ):
+            replace(node, _pool_of_slices(Builder(node), pool, shape(node)[2:], value(node).dtype))
+
+
+def mark_stored_values(graph: Graph) -> None:
+    stored = []
+    for node in graph.nodes:
+        if node.target in (*CONVOLUTIONS, ops.run_region, ops.fused_weight_gradient):
+            # Other users then read these, where they would work them out again.
+            stored += [other for other in node.all_input_nodes if _is_volume(other)]
+        elif _is_volume(node) and read_pointwise(node):
+            stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
+            operands = [other for other in node.all_input_nodes if is_tensor(other)]
+            stored += [other for other in operands if not is_volume(other) and _is_recomputed(other)]
+    for node in stored:
+        if node.op == "call_function":
+            node.meta[STORED] = True

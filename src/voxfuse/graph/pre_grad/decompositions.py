@@ -1,0 +1,81 @@
+"""The decompositions that graphs are traced with: Inductor's, but for GroupNorm and InstanceNorm.
+
+PyTorch's merge the channels with another axis, which no channels-last tensor can do in place. These reduce each
+volume where it lies, and leave the groups to arithmetic on the small result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.decomposition import select_decomp_table
+
+from voxfuse.graph.match.aten_ops import VOLUME
+
+
+def _volumes(tensor: Tensor) -> Tensor:
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return wide if tensor.dim() == 5 else wide.reshape(*tensor.shape[:2], tensor.shape[2:].numel(), 1, 1)
+
+
+def _by_group(per_channel: Tensor, groups: int) -> Tensor:
+    samples, channels = per_channel.shape[:2]
+    return per_channel.reshape(samples, groups, channels // groups)
+
+
+def _by_channel(per_group: Tensor, channels: int) -> Tensor:
+    samples, groups = per_group.shape
+    return per_group[:, :, None].expand(samples, groups, channels // groups).reshape(samples, channels, 1, 1, 1)
+
+
+def _scaled(per_channel: Tensor, weight: Tensor | None) -> Tensor:
+    return per_channel if weight is None else per_channel * weight.view(-1, 1, 1, 1)
+
+
+def _group_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, _: int, channels: int, __: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean is not folded into the shift, where it would cancel."""
+    volumes = _volumes(input)
+    variances, means = (_by_group(moment, groups) for moment in torch.var_mean(volumes, VOLUME, correction=0))
+    mean = means.mean(2)
+    reciprocal_deviation = torch.rsqrt((variances + (means - mean[:, :, None]).square()).mean(2) + eps)
+    output = (volumes - _by_channel(mean, channels)) * _scaled(_by_channel(reciprocal_deviation, channels), weight)
+    output = output if bias is None else output + bias.view(-1, 1, 1, 1)
+    return output.reshape(input.shape).to(input.dtype), mean.to(input.dtype), reciprocal_deviation.to(input.dtype)
+
+
+def _group_norm_backward(
+    gradient: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    reciprocal_deviation: Tensor,
+    weight: Tensor | None,
+    _: int,
+    channels: int,
+    positions: int,
+    groups: int,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    gradient = _volumes(gradient)
+    mean, scale = (_by_channel(tensor.to(gradient.dtype), channels) for tensor in (mean, reciprocal_deviation))
+    centred = _volumes(input) - mean
+    of_bias, of_weight = gradient.sum(VOLUME, keepdim=True), (gradient * centred).sum(VOLUME, keepdim=True) * scale
+    shift, slope = (
+        _by_channel(_by_group(_scaled(total, weight), groups).mean(2) / positions, channels) * scale
+        for total in (of_bias, of_weight)
+    )
+    of_input = gradient * _scaled(scale, weight) - centred * (slope * scale) - shift
+    dtype = input.dtype if weight is None else weight.dtype
+    of_parameters = (total.sum(0).flatten().to(dtype) for total in (of_weight, of_bias))
+    results = of_input.reshape(input.shape).to(input.dtype), *of_parameters
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        **select_decomp_table(),
+        torch.ops.aten.native_group_norm.default: _group_norm,
+        torch.ops.aten.native_group_norm_backward.default: _group_norm_backward,
+    }

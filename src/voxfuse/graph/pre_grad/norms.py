@@ -1,0 +1,78 @@
+"""Rewrites of Dynamo's graph. They shape the backward graph too, and see operators that autograd takes apart."""
+
+import operator
+from inspect import signature
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import functional
+
+from voxfuse import ops
+from voxfuse.graph.pre_grad.trilinear import gather_trilinear_gradients
+
+_CONVOLUTIONS = (torch.conv3d, torch.conv_transpose3d, ops.convolve)
+_RULES = "voxfuse rules"
+
+
+def _example(node: Node) -> Any:
+    return node.meta["example_value"]
+
+
+def _per_volume_arguments(node: Node) -> dict[str, Any] | None:
+    """Of a norm that takes each volume by itself, and keeps no statistics."""
+    if node.op != "call_function" or node.target not in (functional.instance_norm, functional.group_norm):
+        return None
+    call, result = signature(node.target).bind(*node.args, **node.kwargs), _example(node)
+    call.apply_defaults()
+    arguments = call.arguments
+    if result.dim() != 5 or type(result.shape[1]) is not int or (arguments["bias"] and not arguments["weight"]):
+        return None
+    if node.target is functional.group_norm:
+        return arguments if arguments["num_groups"] == result.shape[1] else None
+    keeps_statistics = arguments["running_mean"] or arguments["running_var"] or arguments["use_input_stats"] is not True
+    return None if keeps_statistics else arguments
+
+
+def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node | None:
+    """The norm subtracts it again. Returns the norm's weight plus 0 * bias, which keeps its gradient and any NaN."""
+    is_alone = convolution.target in _CONVOLUTIONS and len(convolution.users) == 1
+    if not is_alone or len(convolution.args) < 3 or not isinstance(bias := convolution.args[2], Node):
+        return weight
+    convolution.update_arg(2, None)
+    convolution.meta["custom"] = {**convolution.meta.get("custom", {}), _RULES: ["cancel the bias"]}
+    like = _example(weight or bias)
+    zeros = graph.call_method("to", (graph.call_function(operator.mul, (bias, 0.0)), like.dtype))
+    weight = graph.call_function(operator.add, (zeros, weight or 1))
+    weight.meta["example_value"] = like
+    return weight
+
+
+def _rewrite_per_volume_norms(graph: Graph) -> None:
+    """Each becomes a group norm, whose decomposition keeps the layout."""
+    for node in list(graph.nodes):
+        if not (arguments := _per_volume_arguments(node)):
+            continue
+        input, result = arguments["input"], _example(node)
+        with graph.inserting_before(node):
+            if weight := _cancel_bias(graph, input, arguments["weight"]):
+                input = graph.call_method("to", (input, _example(weight).dtype))
+            normalised = graph.call_function(
+                functional.group_norm, (input, result.shape[1], weight, arguments["bias"], arguments["eps"])
+            )
+            # Autocast widens a group norm's result, but not an instance norm's.
+            layout = torch.contiguous_format if node.target is functional.instance_norm else torch.preserve_format
+            narrowed = graph.call_method("to", (normalised, result.dtype), {"memory_format": layout})
+        node.replace_all_uses_with(narrowed, propagate_meta=True)
+        graph.erase_node(node)
+
+
+def replace_early(module: GraphModule) -> None:
+    _rewrite_per_volume_norms(module.graph)
+    gather_trilinear_gradients(module.graph)
+    module.recompile()
+
+
+def early_rules(convolution: Node) -> list[str]:
+    """That were applied to a convolution of an ATen graph."""
+    return list(convolution.meta.get("custom", {}).get(_RULES, []))

@@ -1,0 +1,1 @@
+"""Algebraic rewrites that make more of a graph fusible, or save work."""

@@ -1,0 +1,167 @@
+"""Rules that save work. Each is exact for every input and weight, up to the rounding of sums."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from voxfuse.graph.match.aten_ops import (
+    CHANNELS,
+    emit_pool,
+    emit_reduction,
+    is_float,
+    read_pointwise,
+    read_pool,
+    read_reduction,
+)
+from voxfuse.graph.match.convolution import ConvNode
+from voxfuse.graph.match.nodes import (
+    Builder,
+    all_ones,
+    aten,
+    device_of,
+    is_tensor,
+    is_volume,
+    layout_hint,
+    prims,
+    same_shape,
+    shape,
+    value,
+)
+from voxfuse.graph.match.provenance import Provenance
+from voxfuse.graph.simplify.canonicalize import is_canonical
+from voxfuse.ir.region import Expr, Output, Region, Triple, triple
+from voxfuse.planner.conv.search import can_fuse
+
+
+def _with_axis(values: Triple, axis: int, new: int) -> Triple:
+    return triple([new if index == axis else old for index, old in enumerate(values)])
+
+
+def _only_for_this(node: Node, provenance: Provenance) -> Node | None:
+    """The value beneath any casts, if nothing else needs it or them."""
+    while node in provenance and len(node.users) == 1:
+        call = read_pointwise(node)
+        if call is None or call.operation != "Cast" or not is_float(call.arguments[0]):
+            return node
+        node = call.arguments[0]
+    return None
+
+
+def _affine_source(node: Node, provenance: Provenance) -> Node | None:
+    """The x of x + k, x - k, k - x, x * k or x / k, where k is constant over each volume."""
+    call = read_pointwise(node)
+    if call is None or call.operation not in ("Add", "Subtract", "Multiply", "Divide"):
+        return None
+    for x, k in [call.arguments, call.arguments[::-1]][: 1 if call.operation == "Divide" else 2]:
+        constant = not is_tensor(k) or (k not in provenance and not is_volume(k))
+        if constant and x in provenance and is_float(x) and same_shape(shape(x), shape(node)):
+            return x  # type: ignore[no-any-return]
+    return None
+
+
+def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """A pool of a pool is one pool with the product of their windows."""
+    outer = read_pool(node)
+    inner = outer and len(outer.source.users) == 1 and read_pool(outer.source)
+    if not outer or not inner or inner.kind != outer.kind or inner.source not in provenance:
+        return None
+    window, conv = (
+        triple([a * b for a, b in zip(inner.window, outer.window, strict=True)]),
+        provenance.convs[inner.source],
+    )
+    output = Output(0, conv.convolution.out_channels, "float32", reduction=inner.kind, window=window)
+    region = Region(conv.convolution, (Expr("convolution"),), (output,))
+    problem = conv.problem(region, layout_hint(conv.input), (), provenance.settings)
+    return (
+        emit_pool(build, inner.kind, inner.source, window)
+        if can_fuse(problem, provenance.settings.gpu(device_of(node)))
+        else None
+    )
+
+
+def fold_scales(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """(y * a) * b = y * (a * b) for per-channel tensors, as in an eval-mode BatchNorm, and the same for sums."""
+    inner = _affine_source(node, provenance)
+    source = inner and len(inner.users) == 1 and _affine_source(inner, provenance)
+    if (
+        not inner
+        or not source
+        or inner.target is not node.target
+        or node.target not in (aten.mul.Tensor, aten.add.Tensor)
+    ):
+        return None
+    first, second = (
+        next(argument for argument in call.args if argument is not x) for call, x in ((inner, source), (node, inner))
+    )
+    if not all(is_tensor(k) and value(k).dtype == torch.float32 for k in (first, second, source)):  # type: ignore[arg-type]
+        return None
+    return build(node.target, source, build(node.target, first, second))
+
+
+def average_before_affine(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """mean(y * a + b) = mean(y) * a + b. After a norm, this saves the second pass over y."""
+    average: Callable[[Node], Node]
+    if (pool := read_pool(node)) and pool.kind == "Mean" and pool.source in provenance.late:
+        source, average = pool.source, lambda x: emit_pool(build, "Mean", x, pool.window)
+    elif (mean := read_reduction(node)) and mean.kind == "Mean" and mean.axes != CHANNELS and is_canonical(node, mean):
+        source, average = mean.source, lambda x: emit_reduction(build, "Mean", x, mean.axes)
+    else:
+        return None
+    affine = _only_for_this(source, provenance)
+    x = affine and _affine_source(affine, provenance)
+    if not affine or not x:
+        return None
+    averaged = average(build.cast(x, torch.float32))
+    result = build(affine.target, *(averaged if argument is x else argument for argument in affine.args))
+    return build.cast(result, value(node).dtype)
+
+
+def _average_under_taps(build: Builder, conv: ConvNode, input: Node, axis: int) -> Node:
+    """Along one axis, what each tap reads on average over all outputs."""
+    convolution, inputs, outputs = conv.convolution, shape(input)[2 + axis], shape(conv.node)[2 + axis]
+    stride, device = convolution.stride[axis], value(input).device
+    index = build(prims.iota.default, inputs, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
+    index = build.reshape(index, (inputs, 1, 1)[: 3 - axis])
+    zero, averages = build(aten.full.default, [], 0.0, dtype=torch.float32, device=device), []
+    for tap in range(convolution.kernel[axis]):
+        offset = tap * convolution.dilation[axis] - convolution.padding[axis]
+        if convolution.transposed:
+            position, end = build(aten.add.Tensor, build(aten.mul.Tensor, index, stride), offset), outputs
+        else:
+            position, end = build(aten.sub.Tensor, index, offset), outputs * stride
+        read = build(aten.logical_and.default, build(aten.ge.Scalar, position, 0), build(aten.lt.Scalar, position, end))
+        if not convolution.transposed and stride > 1:
+            on_stride = build(aten.eq.Scalar, build(aten.remainder.Scalar, position, stride), 0)
+            read = build(aten.logical_and.default, read, on_stride)
+        total = emit_reduction(build, "Sum", build(aten.where.self, read, input, zero), (2 + axis,))
+        averages.append(build(aten.div.Tensor, total, outputs))
+    return build(aten.cat.default, averages[::-1] if convolution.transposed else averages, 2 + axis)
+
+
+def mean_before_convolution(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """The mean of a convolution along an axis is one step of it, on the mean of what each tap reads."""
+    mean = read_reduction(node)
+    if not mean or mean.kind != "Mean" or mean.axes == CHANNELS or not is_canonical(node, mean):
+        return None
+    conv = provenance.convs.get(mean.source)
+    if not conv or conv.node is not mean.source or len(conv.node.users) > 1:
+        return None
+    sizes = shape(conv.input)[2:] + shape(conv.node)[2:]
+    if not all(type(size) is int for size in sizes) or all_ones(shape(conv.node)[axis] for axis in mean.axes):
+        return None
+    shrunk, output_padding = conv.convolution, conv.convolution.output_padding(sizes[:3], sizes[3:])
+    if output_padding is None:
+        return None
+    input = conv.input
+    for axis in (axis - 2 for axis in mean.axes):
+        input, output_padding = _average_under_taps(build, conv, input, axis), _with_axis(output_padding, axis, 0)
+        shrunk = replace(
+            shrunk,
+            stride=_with_axis(shrunk.stride, axis, 1),
+            dilation=_with_axis(shrunk.dilation, axis, 1),
+            padding=_with_axis(shrunk.padding, axis, (shrunk.kernel[axis] - 1) * shrunk.transposed),
+        )
+    *geometry, groups = shrunk.arguments
+    return build(aten.convolution.default, input, conv.weight, conv.bias, *geometry, output_padding, groups)

@@ -1,0 +1,57 @@
+"""Applies the rewrite rules until none matches."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from torch.fx import Graph, Node
+
+from voxfuse.config import CompileSettings
+from voxfuse.graph.match.aten_ops import unreshaped
+from voxfuse.graph.match.nodes import Builder, is_tensor, replace
+from voxfuse.graph.match.provenance import Provenance
+from voxfuse.graph.simplify import algebra, canonicalize
+
+# A rule returns the node that replaces the one it was given, or None before it builds anything.
+Rule = Callable[[Node, Builder, Provenance], Node | None]
+
+RULES: tuple[Rule, ...] = (
+    canonicalize.skip_identities,
+    canonicalize.sink_reshape,
+    canonicalize.split_reduction,
+    algebra.merge_pools,
+    algebra.average_before_affine,
+    algebra.mean_before_convolution,
+    algebra.fold_scales,
+)
+
+
+def _convolution_behind(node: Node, provenance: Provenance) -> Node:
+    pending = [node]
+    while (found := unreshaped(pending.pop(0))) not in provenance:
+        pending += found.all_input_nodes
+    return provenance.convs[found].node
+
+
+def apply_rules(graph: Graph, settings: CompileSettings) -> dict[Node, list[str]]:
+    """Returns the names of the rules that were applied behind each convolution."""
+    applied: dict[Node, list[str]] = defaultdict(list)
+    changed = True
+    while changed:
+        changed, provenance = False, Provenance(settings)
+        for node in list(graph.nodes):
+            provenance.learn(node)
+            if node.op != "call_function" or not is_tensor(node) or not node.users:
+                continue
+            build = Builder(node)
+            for rule in RULES:
+                if replacement := rule(node, build, provenance):
+                    names = applied[_convolution_behind(node, provenance)]
+                    names.append(rule.__name__.replace("_", " "))
+                    for built in build.built:
+                        provenance.learn(built)
+                    if rule is algebra.mean_before_convolution:
+                        applied[replacement] = names
+                    replace(node, replacement)
+                    changed = True
+                    break
+    return applied

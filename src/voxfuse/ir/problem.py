@@ -1,0 +1,113 @@
+"""The planner's inputs, and the schedule that it returns beside a kernel."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from voxfuse.ir.layout import Layout
+from voxfuse.ir.region import Convolution, Region, Triple
+
+
+def _tf32_terms(convolution: Convolution, input: Layout, allow_tf32: bool) -> int:
+    """Returns how many terms each operand is split into. 3xTF32 splits it in two, which gives float32 accuracy.
+
+    PyTorch computes a filter with one input channel in a group in full float32 even where TF32 is allowed, and code
+    such as a local variance relies on that. The dgrad of such a filter has one output channel, so that counts too.
+    """
+    is_single_channel = min(convolution.group_inputs, convolution.group_outputs) == 1
+    return 2 if input.dtype == "float32" and (is_single_channel or not allow_tf32) else 1
+
+
+def _index_type(layouts: Iterable[Layout]) -> str:
+    return "int32" if all(tensor.span < 2**31 for layout in layouts for tensor in layout.tensors) else "int64"
+
+
+@dataclass(frozen=True)
+class RegionProblem:
+    region: Region
+    input: Layout
+    operands: tuple[Layout, ...]
+    full_size: Triple  # of the convolution's output
+    allow_tf32: bool
+
+    @property
+    def terms(self) -> int:
+        return _tf32_terms(self.region.convolution, self.input, self.allow_tf32)
+
+    @property
+    def samples(self) -> int:
+        return self.input.shape[0]
+
+    @cached_property
+    def size(self) -> Triple:
+        return self.region.used_size(self.full_size)
+
+    @cached_property
+    def outputs(self) -> tuple[Layout, ...]:
+        return tuple(Layout.dense(o.shape(self.samples, self.full_size), o.order, o.dtype) for o in self.region.outputs)
+
+    @cached_property
+    def index(self) -> str:
+        return _index_type((self.input, *self.operands, *self.outputs))
+
+    @cached_property
+    def bytes(self) -> int:
+        weights = prod(self.region.convolution.weight_shape) * self.input.element_bytes
+        return weights + sum(layout.bytes for layout in (self.input, *self.operands, *self.outputs))
+
+    @cached_property
+    def varies_by_channel(self) -> tuple[bool, ...]:
+        """Whether each step differs from channel to channel."""
+        wide: list[bool] = []
+        operands = iter(self.operands)
+        for expr in self.region.exprs:
+            if expr.operation == "operand":
+                wide.append(next(operands).shape[1] > 1)
+            else:
+                inherits = expr.operation != "channels" and any(wide[i] for i in expr.inputs)
+                wide.append(inherits or expr.operation == "convolution")
+        return tuple(wide)
+
+
+@dataclass(frozen=True)
+class WgradProblem:
+    """The weight gradient of a convolution that is not transposed."""
+
+    convolution: Convolution
+    input: Layout
+    gradient: Layout
+    allow_tf32: bool
+
+    @property
+    def terms(self) -> int:
+        return _tf32_terms(self.convolution, self.input, self.allow_tf32)
+
+    @staticmethod
+    def of(convolution: Convolution, input: Layout, gradient: Layout, allow_tf32: bool) -> "WgradProblem":
+        """A transposed convolution has the weight gradient of its adjoint, whose input is its output."""
+        if convolution.transposed:
+            return WgradProblem(convolution.adjoint(), gradient, input, allow_tf32)
+        return WgradProblem(convolution, input, gradient, allow_tf32)
+
+    @property
+    def samples(self) -> int:
+        return self.input.shape[0]
+
+    @cached_property
+    def index(self) -> str:
+        return _index_type((self.input, self.gradient))
+
+    @property
+    def bytes(self) -> int:
+        return self.input.bytes + self.gradient.bytes
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the work is dealt to blocks. Kernels take it at run time, so it costs no compilation."""
+
+    tiles: Triple  # runs of planes, then tiles down and across, in each sample
+    run_planes: int
+    workers: int  # blocks that share a part
+    seconds: float  # the cost model's estimate

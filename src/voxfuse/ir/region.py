@@ -1,0 +1,243 @@
+"""What one kernel computes, as plain frozen data: a prologue, a convolution and an epilogue."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+Triple = tuple[int, int, int]
+Order = tuple[int, ...]  # the axes N, C, D, H, W from outermost to innermost in memory
+
+DEFAULT_ORDER: Order = (0, 1, 2, 3, 4)
+CHANNELS_LAST: Order = (0, 2, 3, 4, 1)
+WHOLE_DEPTH: Triple = (0, 1, 1)
+MOST_PIECES = 4  # of a prologue: each has its own copy of the loader
+
+
+def triple(values: Sequence[int]) -> Triple:
+    depth, rows, columns = tuple(values) * 3 if len(values) == 1 else values
+    return depth, rows, columns
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`padding` lies before each axis. What lies after it follows from the output size, which each call gives."""
+
+    in_channels: int
+    out_channels: int
+    groups: int
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    transposed: bool
+
+    @staticmethod
+    def of_weight(
+        shape: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        transposed: bool,
+        groups: int,
+    ) -> "Convolution":
+        first, second, *kernel = (int(size) for size in shape)
+        channels = (first, second * groups) if transposed else (second * groups, first)
+        return Convolution(
+            *channels, groups, triple(kernel), triple(stride), triple(padding), triple(dilation), transposed
+        )
+
+    @property
+    def arguments(self) -> tuple[Triple, Triple, Triple, bool, int]:
+        """What `of_weight` takes after the shape."""
+        return self.stride, self.padding, self.dilation, self.transposed, self.groups
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        if self.transposed:
+            return (self.in_channels, self.group_outputs, *self.kernel)
+        return (self.out_channels, self.group_inputs, *self.kernel)
+
+    def adjoint(self) -> "Convolution":
+        """The convolution that gives this one's input gradient, with the same weights."""
+        return replace(
+            self, in_channels=self.out_channels, out_channels=self.in_channels, transposed=not self.transposed
+        )
+
+    def output_size(self, size: Sequence[int]) -> Triple:
+        """PyTorch's output size, before any `output_padding`."""
+        axes = zip(size, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        if self.transposed:
+            return triple([(n - 1) * s - 2 * p + (k - 1) * d + 1 for n, k, s, p, d in axes])
+        return triple([(n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, p, d in axes])
+
+    def output_padding(self, input_size: Sequence[int], output_size: Sequence[int]) -> Triple | None:
+        """What makes PyTorch give this output size. None if nothing does."""
+        extra = triple(
+            [wanted - given for wanted, given in zip(output_size, self.output_size(input_size), strict=True)]
+        )
+        limits = [max(pair) if self.transposed else 1 for pair in zip(self.stride, self.dilation, strict=True)]
+        return extra if all(0 <= n < limit for n, limit in zip(extra, limits, strict=True)) else None
+
+    def flops(self, samples: int, input_size: Sequence[int], output_size: Sequence[int]) -> int:
+        return 2 * samples * prod(input_size if self.transposed else output_size) * prod(self.weight_shape)
+
+    def __str__(self) -> str:
+        defaults = {"kernel": 0, "stride": 1, "padding": 0, "dilation": 1}
+        parts = [f"{'ConvTranspose3d' if self.transposed else 'Conv3d'} {self.in_channels} -> {self.out_channels}"]
+        for name, default in defaults.items():
+            if set(getattr(self, name)) != {default}:
+                parts.append(f"{name} {'x'.join(map(str, getattr(self, name)))}")
+        return ", ".join(parts + [f"{self.groups} groups"] * (self.groups > 1))
+
+
+@dataclass(frozen=True)
+class Expr:
+    """One value of a prologue or an epilogue, at every position. `inputs` are earlier steps.
+
+    The operation is a row of operations.cuh, or one of:
+    - "input" in a prologue and "convolution" in an epilogue, which is step 0;
+    - "operand", the next tensor that the caller passes;
+    - "constant";
+    - "channels", a `reduction` over the channels.
+    """
+
+    operation: str
+    inputs: tuple[int, ...] = ()
+    constant: float = 0.0
+    reduction: str = ""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor, upsampled by repetition. Its last step is what is read, and its operands are constant over a volume."""
+
+    upsampling: Triple = (1, 1, 1)
+    exprs: tuple[Expr, ...] = (Expr("input"),)
+    operands: tuple[str, ...] = ()  # their dtypes
+
+    @property
+    def has_exprs(self) -> bool:
+        return len(self.exprs) > 1
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Pieces joined along the channels or the depth. Its tensors are each piece's own, then that piece's operands.
+
+    Each edge says what the convolution's padding holds along an axis: "Zeros", "Replicate" or "Reflect".
+    """
+
+    pieces: tuple[Piece, ...] = (Piece(),)
+    axis: int = 1
+    edges: tuple[str, ...] = ("Zeros",) * 3
+
+    @property
+    def slots(self) -> list[int]:
+        """Of the pieces among the tensors."""
+        return [0, *accumulate(1 + len(piece.operands) for piece in self.pieces[:-1])]
+
+    @cached_property
+    def has_exprs(self) -> bool:
+        return any(piece.has_exprs for piece in self.pieces)
+
+
+NO_PROLOGUE = Prologue()
+
+
+@dataclass(frozen=True)
+class Output:
+    """A tensor made from one step: stored whole, pooled over a `window`, or reduced over each volume.
+
+    Reductions are "Sum", "Mean", "Max" and "Min". Volumes also have "Moments", whose result holds the mean and
+    the biased variance along its depth axis.
+    """
+
+    expr: int
+    channels: int
+    dtype: str
+    order: Order = DEFAULT_ORDER
+    reduction: str = ""
+    window: Triple | None = None
+    ragged: bool = False  # whether the windows that a plane's edge cuts short are kept
+
+    @property
+    def is_store(self) -> bool:
+        return not self.reduction
+
+    @property
+    def is_statistic(self) -> bool:
+        return bool(self.reduction) and self.window is None
+
+    def shape(self, samples: int, size: Sequence[int]) -> tuple[int, ...]:
+        if self.is_statistic:
+            size = (2 if self.reduction == "Moments" else 1, 1, 1)
+        elif self.window:
+            lengths = zip(size, self.window, strict=True)
+            size = [(n + (window - 1) * self.ragged) // window if window else 1 for n, window in lengths]
+        return (samples, self.channels, *size)
+
+
+@dataclass(frozen=True)
+class Region:
+    convolution: Convolution
+    exprs: tuple[Expr, ...]
+    outputs: tuple[Output, ...]
+    prologue: Prologue = NO_PROLOGUE
+
+    @staticmethod
+    def plain(convolution: Convolution, dtype: str, order: Order, has_bias: bool = False) -> "Region":
+        exprs = (Expr("convolution"), *[Expr("operand"), Expr("Add", (0, 1))] * has_bias)
+        return Region(convolution, exprs, (Output(len(exprs) - 1, convolution.out_channels, dtype, order),))
+
+    @property
+    def reduces_channels(self) -> bool:
+        return any(expr.operation == "channels" for expr in self.exprs)
+
+    @property
+    def windows(self) -> list[Triple]:
+        return [output.window for output in self.outputs if output.window]
+
+    def used_size(self, size: Sequence[int]) -> Triple:
+        """Leaves out the edge of the convolution's output that no pooling window reaches."""
+        windows = [output.window if output.window and not output.ragged else (1, 1, 1) for output in self.outputs]
+        return triple([max(n - n % (window[axis] or 1) for window in windows) for axis, n in enumerate(size)])
+
+
+def as_text(data: Region | Prologue) -> str:
+    """Graphs hold these as text, so that a cached one needs nothing from the process that compiled it."""
+    return json.dumps(astuple(data), separators=(",", ":"))
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _exprs(exprs: Any) -> tuple[Expr, ...]:
+    return tuple(Expr(*expr) for expr in exprs)
+
+
+def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
+    return Prologue(tuple(Piece(factors, _exprs(exprs), dtypes) for factors, exprs, dtypes in pieces), axis, edges)
+
+
+@cache
+def read_prologue(text: str) -> Prologue:
+    return _prologue(*_tuples(json.loads(text)))
+
+
+@cache
+def read_region(text: str) -> Region:
+    convolution, exprs, outputs, prologue = _tuples(json.loads(text))
+    return Region(Convolution(*convolution), _exprs(exprs), tuple(Output(*o) for o in outputs), _prologue(*prologue))

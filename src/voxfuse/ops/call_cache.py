@@ -1,0 +1,79 @@
+"""What a cached call depends on, and when it may skip the dispatcher."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+
+from voxfuse.config import DTYPE_NAMES
+from voxfuse.ir.layout import VECTOR_BYTES, Layout
+
+_CACHED_CALLS = 4096
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Each tensor's shape, strides, dtype, device and alignment.
+Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
+Prepared = TypeVar("Prepared")
+
+
+def _signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def cached_by_layout(prepare: Callable[..., Prepared]) -> Callable[[tuple[Any, ...], Sequence[Tensor]], Prepared]:
+    """The result takes arguments and tensors, and calls `prepare(*arguments, *signatures)` once for each such call.
+
+    Dynamo's guards recognise a repeated call in a fraction of the time that it takes to read the signatures.
+    """
+    by_signatures = lru_cache(_CACHED_CALLS)(prepare)
+    recent: dict[tuple[Any, ...], tuple[Any, Prepared]] = {}
+
+    def cached(arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Prepared:
+        # The guards do not see alignment. The counts only keep layers from taking each other's place.
+        alignments = 1
+        for tensor in tensors:
+            alignments = alignments * VECTOR_BYTES + tensor.data_ptr() % VECTOR_BYTES
+        key = arguments, tensors[0].numel(), tensors[1].numel(), alignments
+        if (known := recent.get(key)) and known[0].check(*tensors):
+            return known[1]
+        prepared = by_signatures(*arguments, *map(_signature, tensors))
+        if len(recent) >= _CACHED_CALLS:
+            recent.clear()
+        recent[key] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), prepared
+        return prepared
+
+    return cached
+
+
+def is_unobserved(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or tensors[0].is_neg()
+    )
+
+
+def hashable(
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], transposed: bool, groups: int
+) -> Geometry:
+    return tuple(stride), tuple(padding), tuple(dilation), transposed, groups
+
+
+def layout_of(signature: Signature) -> Layout:
+    shape, strides, dtype, _, address = signature
+    if len(shape) == 1:
+        shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
+    return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)

@@ -1,0 +1,1 @@
+"""Plans the convolution kernel, which runs the forward pass and dgrad."""

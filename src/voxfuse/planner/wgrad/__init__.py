@@ -1,0 +1,1 @@
+"""Plans the kernel that computes a weight gradient (wgrad)."""

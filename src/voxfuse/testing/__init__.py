@@ -1,0 +1,1 @@
+"""Loads model files, holds results against float64, and times them."""

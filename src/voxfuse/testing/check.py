@@ -1,0 +1,135 @@
+"""Judges a ModelNew file, ours or anyone's, against the model that it stands for."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from voxfuse.testing import timing
+from voxfuse.testing.accuracy import (
+    Accuracy,
+    gradients,
+    randomise,
+    relative_error,
+    tensors_in,
+    tolerance,
+    varied,
+    widened,
+    without_dropout,
+)
+from voxfuse.testing.inputs import moved_to
+from voxfuse.testing.model_file import ModelFile, UsageError
+
+_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    passed: bool
+    detail: str = ""
+
+
+def _described(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{list(tensor.shape)} {tensor.dtype}" for tensor in tensors) or "no tensor"
+
+
+def _copied(inputs: list[Any], requires_grad: bool = False) -> list[Any]:
+    def clone(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone().requires_grad_(requires_grad and tensor.is_floating_point())
+
+    return tree_map_only(Tensor, clone, inputs)  # type: ignore[no-any-return]
+
+
+class Check:
+    def __init__(self, reference: ModelFile, candidate: ModelFile, device: torch.device) -> None:
+        self._reference, self._candidate, self._device = reference, candidate, device
+        candidate.defined("ModelNew")
+        arguments = reference.init_inputs()
+        torch.manual_seed(0)
+        self._model = reference.model("Model", arguments).to(device)
+        torch.manual_seed(0)
+        self._new = candidate.model("ModelNew", arguments).to(device)
+
+    def _fresh_inputs(self) -> list[Any]:
+        """Both models also get the same new parameters."""
+        self._new.load_state_dict(randomise(self._model).state_dict())
+        without_dropout(self._new)
+        return varied(moved_to(self._device, self._reference.inputs()))
+
+    def _results(self, model: nn.Module, inputs: list[Any], backward: bool) -> list[Tensor]:
+        file = self._candidate if model is self._new else self._reference
+        with file.blamed(), torch.set_grad_enabled(backward):
+            # Copies, since a model may change its input in place and autograd forbids that on a leaf.
+            outputs = tensors_in(model(*(tree_map_only(Tensor, torch.clone, inputs) if backward else inputs)))
+            if not backward:
+                return outputs
+            by_name = dict(model.named_parameters())
+            parameters = [by_name[name] for name, _ in self._model.named_parameters()]
+            return gradients([*tensors_in(inputs), *parameters], outputs)
+
+    def _accuracy(self, found: list[Tensor], theirs: list[Tensor], inputs: list[Any], backward: bool) -> Accuracy:
+        exact = self._results(*widened(self._model, _copied(inputs, backward)), backward)
+        allowed = tolerance(theirs[0].dtype)
+        # Each tensor alone, or a large one would hide the rest. The gradient of a bias before a norm is all rounding.
+        each = [
+            Accuracy(relative_error([ours], [wanted]), relative_error([pytorch], [wanted]), allowed)
+            for ours, pytorch, wanted in zip(found, theirs, exact, strict=False)
+        ]
+        together = Accuracy(relative_error(found, exact), relative_error(theirs, exact), allowed)
+        return Accuracy.worst([together, *(accuracy for accuracy in each if accuracy.pytorch < 0.1)])
+
+    def _forward(self) -> Iterator[Finding]:
+        accuracies, is_unchanged = [], True
+        for trial in range(_TRIALS):
+            inputs = self._fresh_inputs()
+            given, changed_by_model = _copied(inputs), _copied(inputs)
+            found = self._results(self._new, given, backward=False)
+            theirs = self._results(copy.deepcopy(self._model), changed_by_model, backward=False)
+            if _described(found) != _described(theirs):
+                yield Finding("shapes", False, f"{_described(found)}, where Model gives {_described(theirs)}")
+                return
+            if trial == 0:
+                yield Finding("shapes", True, _described(found))
+            accuracies.append(self._accuracy(found, theirs, inputs, backward=False))
+            is_unchanged &= all(map(torch.equal, tensors_in(given), tensors_in(changed_by_model)))
+        worst = Accuracy.worst(accuracies)
+        note = "" if any(tensor.any() for tensor in theirs) else "; Model's output is all zeros, so this shows little"
+        yield Finding("values", worst.passed, f"{worst} over {_TRIALS} trials{note}")
+        yield Finding("inputs left unchanged", is_unchanged)
+
+    def _backward(self) -> Iterator[Finding]:
+        inputs = self._fresh_inputs()
+        found = self._results(self._new, _copied(inputs, True), backward=True)
+        theirs = self._results(copy.deepcopy(self._model), _copied(inputs, True), backward=True)
+        accuracy = self._accuracy(found, theirs, inputs, backward=True)
+        yield Finding("gradients", accuracy.passed, str(accuracy))
+
+    def _state(self) -> Finding:
+        ours, theirs = ({(k, v.shape) for k, v in m.state_dict().items()} for m in (self._new, self._model))
+        if differing := sorted({name for name, _ in ours ^ theirs}):
+            return Finding("parameters", False, f"names or shapes differ: {', '.join(differing)}")
+        states = self._new.state_dict(), self._model.state_dict()
+        if differing := [name for name, tensor in states[1].items() if not torch.equal(states[0][name], tensor)]:
+            return Finding("parameters", False, f"the same seed gives other values: {', '.join(differing)}")
+        return Finding("parameters", True)
+
+    def findings(self) -> Iterator[Finding]:
+        yield (state := self._state())
+        for title, part in (("values", self._forward), ("gradients", self._backward)) if state.passed else ():
+            try:
+                yield from part()
+            except UsageError as error:
+                yield Finding(title, False, str(error))
+
+    @torch.no_grad()
+    def timed(self) -> str:
+        inputs = moved_to(self._device, self._reference.inputs())
+        models = self._model.train(), self._new.train()
+        eager, ours = (timing.cost_of(partial(model, *inputs)).milliseconds for model in models)
+        return f"{ours:.3g} ms against eager's {eager:.3g} ms: {eager / ours:.2f}x"
