@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
+from voxfuse._compat.eager import empty_strided_cuda, storage_at_address
 from voxfuse.runtime.cuda_graph import private_stream
 
 _LARGEST_SMALL_BLOCK = 1 << 20  # the allocator keeps such blocks in segments of their own
@@ -38,7 +38,7 @@ def spare_bytes(device: int) -> int:
 def borrowed(tensor: Tensor) -> Tensor:
     """The same memory, through a tensor that does not keep it from being freed."""
     owner = tensor.untyped_storage()
-    storage: Any = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    storage = storage_at_address(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
@@ -70,7 +70,7 @@ class PrivateMemory:
     def allocate(self, wanted: Iterable[tuple[int, torch.dtype]]) -> list[Tensor]:
         """Flat tensors. In deterministic mode `torch.empty` would fill them, out of order with the caller's stream."""
         with torch.cuda.stream(self.stream):
-            return [_empty_strided_cuda((elements,), (1,), dtype) for elements, dtype in wanted]
+            return [empty_strided_cuda((elements,), (1,), dtype) for elements, dtype in wanted]
 
     def claim(self, blocks: set[Block]) -> dict[Block, Tensor] | None:
         """A tensor for each block, which must be all the free ones. None if the allocator gives any other."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, UntypedStorage, dtype
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
+
+from voxfuse._compat.eager import reinterpret_tensor
 
 
 def _by_storage(values: Sequence[Any]) -> dict[UntypedStorage, int]:
@@ -31,7 +32,7 @@ class _View:
         if base.dtype != self.dtype:
             start = base.storage_offset() * base.itemsize // self.dtype.itemsize
             base = base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), start, (0,), (1,))
-        return _reinterpret_tensor(base, self.shape, self.strides, self.offset)
+        return reinterpret_tensor(base, self.shape, self.strides, self.offset)
 
 
 class Outputs:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxfuse._compat.eager import backward_retains_graph, current_raw_stream, has_saved_tensor_hooks, is_in_backward
 from voxfuse.config import LaunchSettings
 from voxfuse.cudagraphs.memory import bytes_ever_allocated, spare_bytes
 from voxfuse.cudagraphs.recording import Call, span_of
@@ -27,7 +28,7 @@ _other_callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 def _context(device: int) -> Hashable:
     """All that steers the choice of a kernel, beside the inputs. cuDNN keeps its choices for each thread."""
     switches = LaunchSettings.current(), torch.backends.cudnn.benchmark, torch.is_inference_mode_enabled()
-    return switches, torch._C._cuda_getCurrentRawStream(device), threading.get_ident()
+    return switches, current_raw_stream(device), threading.get_ident()
 
 
 def _is_allowed() -> bool:
@@ -36,14 +37,14 @@ def _is_allowed() -> bool:
         os.environ.get("VOXFUSE_CUDA_GRAPHS") == "0"
         or not torch.backends.cudnn.enabled
         or torch.cuda.is_current_stream_capturing()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or has_saved_tensor_hooks()
     )
 
 
 def _is_on_main_thread() -> bool:
     """Also notes any other thread, but for autograd's, which runs while the main one waits."""
     thread = threading.current_thread()
-    if thread is not threading.main_thread() and torch._C._current_graph_task_id() < 0:
+    if thread is not threading.main_thread() and not is_in_backward():
         _other_callers.add(thread)
     return thread is threading.main_thread()
 
@@ -160,7 +161,7 @@ class Backward:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         context, lease = _context(self._device), lease_among(inputs)
         # A recording writes over what the forward pass saved.
-        may_replay = lease and _is_allowed() and not torch._C._autograd._get_current_graph_task_keep_graph()
+        may_replay = lease and _is_allowed() and not backward_retains_graph()
         if lease and may_replay and (outputs := lease.step.replay_backward(self._call, inputs, context, lease)):
             return outputs
         signature = hash((context, *(each.shape if isinstance(each, Tensor) else each for each in inputs)))

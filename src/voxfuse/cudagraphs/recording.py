@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from voxfuse._compat.eager import TorchDispatchMode, foreach_copy, tree_map_only
 from voxfuse.cudagraphs.memory import PrivateMemory, borrowed
 from voxfuse.cudagraphs.outputs import Outputs, own_memory
 from voxfuse.runtime.cuda_graph import Capture
@@ -28,7 +27,7 @@ def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         pairs[source.dtype].append((target, source))
     for alike in pairs.values():
-        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
+        foreach_copy([target for target, _ in alike], [source for _, source in alike])
 
 
 class _LeaveOut(TorchDispatchMode):

@@ -1,8 +1,8 @@
 """The pass over one forward or backward graph."""
 
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph
 
+from voxfuse._compat.fx import stable_topological_sort
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.backward import split_backward
 from voxfuse.graph.fusion.fuse import fuse

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
 
+from voxfuse._compat.eager import is_intercepted, layout_guards
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.ir.layout import VECTOR_BYTES, Layout
 
@@ -44,7 +43,7 @@ def cached_by_layout(prepare: Callable[..., Prepared]) -> Callable[[tuple[Any, .
         prepared = by_signatures(*arguments, *map(_signature, tensors))
         if len(recent) >= _CACHED_CALLS:
             recent.clear()
-        recent[key] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), prepared
+        recent[key] = layout_guards(*tensors), prepared
         return prepared
 
     return cached
@@ -56,14 +55,7 @@ def is_unobserved(tensors: list[Tensor]) -> bool:
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or tensors[0].is_neg()
-    )
+    return not (is_intercepted() or tensors[0].is_neg())
 
 
 def hashable(

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import voxfuse.ops.autograd  # noqa: F401
 from voxfuse import ops
+from voxfuse._compat.eager import is_any_autocast_enabled, is_transformed
 from voxfuse.config import LaunchSettings, strict_error, switches, unsupported_reason
 from voxfuse.ir.region import Convolution, Triple, triple
 from voxfuse.ops import call_cache, library
@@ -67,7 +67,7 @@ def _accepted(
         return None
     dtype, device = kinds[0]
     reason = unsupported_reason(device, dtype, switches.emulate)
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():
         reason = "its operators have no rules for torch.func or forward-mode differentiation"
     if reason and switches.strict:
         raise strict_error(reason)
@@ -121,7 +121,7 @@ def run_convolution(
     unobserved = not compiling and call_cache.is_unobserved(tensors)
     if not (_is_integer(groups) and (unobserved or all(isinstance(tensor, Tensor) for tensor in tensors))):
         return None
-    if compiling or torch._C._is_any_autocast_enabled():
+    if compiling or is_any_autocast_enabled():
         tensors = [_autocast(tensor) for tensor in tensors]
     spatial = _integers(stride), _integers(padding), _integers(dilation), _integers(output_padding)
     arguments = (transposed, int(groups), *spatial)

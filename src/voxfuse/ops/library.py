@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from voxfuse._compat.eager import suggest_memory_format
 from voxfuse.config import LaunchSettings
 from voxfuse.ir.layout import Layout, dense_strides
 from voxfuse.ir.problem import RegionProblem, WgradProblem

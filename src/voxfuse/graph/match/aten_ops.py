@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # defines the max pool that the decompositions emit
 from torch.fx import Node
 
 from voxfuse.config import DTYPE_NAMES

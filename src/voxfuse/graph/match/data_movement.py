@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
+from voxfuse._compat.fx import on_real_tensors
 from voxfuse.graph.match.aten_ops import is_reshape
 from voxfuse.graph.match.nodes import (
     all_ones,
@@ -55,7 +55,7 @@ def _constant(node: Node, symbols: list[Any]) -> Any:
     if any(found is None for found in inputs.values()):
         return None
     keywords = {**node.kwargs, **({"device": torch.device("cpu")} if "device" in node.kwargs else {})}
-    with _disable_current_modes():
+    with on_real_tensors():
         return node.target(*map_arg(node.args, inputs.get), **map_arg(keywords, inputs.get))  # type: ignore[operator]
 
 
@@ -88,7 +88,7 @@ def _indexings(node: Node) -> dict[int, _Indexing] | None:
             return None
         if (tensor := _constant(index, symbols)) is None:
             return None
-        with _disable_current_modes():
+        with on_real_tensors():
             sources = tensor.flatten().tolist()
         found[axis - 2] = _Indexing(sources, shape(node.all_input_nodes[0])[axis], shape(node)[axis], symbols)
     return found

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from voxfuse._compat.fx import emit_size, enable_python_dispatcher, is_erased, schema_arguments
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.region import Order
@@ -104,7 +102,7 @@ def reads_strides(graph: Graph) -> bool:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = schema_arguments(node)
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     return {argument.name: argument.default_value for argument in schema} | given
 
@@ -123,7 +121,7 @@ def refresh(node: Node, fake_mode: Any) -> None:
 
 
 def erase_if_dead(node: Node) -> None:
-    if node.op == "call_function" and not node.users and not node._erased and not node.is_impure():
+    if node.op == "call_function" and not node.users and not is_erased(node) and not node.is_impure():
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for earlier in inputs:
@@ -174,7 +172,7 @@ class Builder:
         symbols = {symbol: Proxy(self._symbol(symbol), tracer) for symbol in expression.free_symbols}
         last = self._before.prev
         with self._graph.inserting_before(self._before):
-            result: Node = sympy_interp(PythonReferenceAnalysis, symbols, expression).node
+            result = emit_size(expression, symbols)
         while (last := last.next) is not self._before:
             self._record(last)
         return result

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Callable
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 
 from voxfuse import ops
+from voxfuse._compat.eager import OpOverload
+from voxfuse._compat.fx import VISIBLE_OUTPUTS, detect_fake_mode
 from voxfuse.graph.match.aten_ops import is_float, read_pointwise
 from voxfuse.graph.match.convolution import convolution_of
 from voxfuse.graph.match.data_movement import is_movement
@@ -56,7 +57,7 @@ def _has_many_channels(node: Node) -> bool:
 
 def _can_refresh(node: Node) -> bool:
     """Not a subgraph, nor a size that depends on the data, which would get a new name."""
-    is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+    is_operator = isinstance(node.target, OpOverload) or node.target is operator.getitem
     return is_operator and not node.meta.get("unbacked_bindings")
 
 
@@ -87,7 +88,7 @@ def _convert(node: Node, visible: list[int]) -> Node:
 def prefer_channels_last(graph: Graph) -> None:
     """Leaves alone what comes before the first convolution and after the last. Results keep their strides."""
     results = results_of(graph)
-    visible = graph.output_node().meta.get("user_visible_output_idxs", range(len(results)))
+    visible = graph.output_node().meta.get(VISIBLE_OUTPUTS, range(len(results)))
     saved = {result for index, result in enumerate(results) if index not in visible}
     read = {activation for node in filter(_is_convolution, graph.nodes) for activation in _activations(node)}
     upstream, following, changed = _before_convolutions(graph, lambda _: True), set[Node](), set[Node]()

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.decomposition import select_decomp_table
 
+from voxfuse._compat.fx import select_decomp_table
 from voxfuse.graph.match.aten_ops import VOLUME
 
 

@@ -1,0 +1,45 @@
+"""The private APIs with which our passes read and edit an ATen graph."""
+
+from typing import Any
+
+import torch._inductor.inductor_prims  # noqa: F401  This defines the max pool that Inductor's decompositions emit.
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._inductor.decomposition import select_decomp_table as select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape as view_to_reshape
+from torch._inductor.pattern_matcher import stable_topological_sort as stable_topological_sort
+from torch.fx import Node, Proxy
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+on_real_tensors = _disable_current_modes
+
+# ---- Keys of a node's `meta` that steer Inductor. A test shows that each still has its effect. ----
+
+# Inductor writes a node with this key to memory, with the strides of its fake value.
+REALIZE = "inductor_realize_to_strides"
+# The output node lists here the strides that Inductor gives to the graph's results.
+OUTPUT_STRIDES = "original_output_strides"
+# The output node lists here the results that the caller sees. The others are saved for the backward pass.
+VISIBLE_OUTPUTS = "user_visible_output_idxs"
+# The partitioner follows the CheckpointPolicy under this key.
+RECOMPUTE = "recompute"
+
+
+def is_from_backward(node: Node) -> bool:
+    """Returns whether autograd made this node, as opposed to the model's forward pass."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def schema_arguments(node: Node) -> list[Any]:
+    return node.target._schema.arguments  # type: ignore[union-attr, no-any-return]
+
+
+def emit_size(expression: Any, symbols: dict[Any, Proxy]) -> Node:
+    """Appends the nodes that compute a symbolic size from its symbols, and returns the last one."""
+    return sympy_interp(PythonReferenceAnalysis, symbols, expression).node  # type: ignore[no-any-return]
