@@ -46,7 +46,7 @@ VF_DEVICE void moves(Recorder& record, const char* from, unsigned cell, bool wan
 template <class T>
 VF_DEVICE void products(Recorder& record, const char* from, unsigned barrier, unsigned parity) {
   const unsigned tile = shared_base() + 128, thread = thread_index(), cell = tile / kCellBytes;
-  publish_shared();
+  fence_async_proxy();
   sync_block();
   copy_to_shared<kWarpgroup>(tile, from, kCells * kCellBytes, barrier, thread);
   arrive(barrier);

@@ -61,3 +61,13 @@ def test_other_gpus(name, capability):
             problems = [layer_problem(name, which, CHANNELS_LAST) for which in ("forward", "weight-gradient")]
     for problem in problems:
         assert_compiles_cleanly(problem, plan_of(problem, gpu), gpu)
+
+
+@pytest.mark.parametrize("capability", [120, 121])
+def test_bulk_copies_need_no_system_call(capability):
+    """The driver reserves about 3.5 GB of device memory for a module that imports one."""
+    gpu, problem = describe_gpu(capability, 100), layer_problem("nnunet_32_32", "forward", CHANNELS_LAST)
+    plan = plan_of(problem, gpu)
+    assert plan.kernel.packed_bytes, "only weights that a launch has packed arrive by a bulk copy"
+    cubin, _ = compile_with_report(program_of(problem, plan).source, gpu.architecture)
+    assert b"__cuda_syscall" not in cubin

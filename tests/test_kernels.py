@@ -3,6 +3,7 @@
 from dataclasses import replace
 from random import Random
 
+import pytest
 import torch
 from support import (
     DTYPES,
@@ -16,7 +17,7 @@ from support import (
 
 from voxfuse.codegen.conv import region_program
 from voxfuse.codegen.wgrad import wgrad_program
-from voxfuse.config import DTYPE_NAMES, gpu_of
+from voxfuse.config import DTYPE_NAMES, EMULATED_GPU, gpu_of
 from voxfuse.graph.match.aten_ops import IN_PLANE
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem, WgradProblem
@@ -34,6 +35,7 @@ from voxfuse.ir.region import (
 from voxfuse.ops.loader import LoadedProgram
 from voxfuse.planner.conv import search
 from voxfuse.planner.wgrad import search as wgrad_search
+from voxfuse.runtime.headers import with_headers
 
 REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": torch.amin}
 
@@ -87,6 +89,25 @@ def test_convolution(device, seed):
     assert relative_error(output, exact_convolution(convolution, input, weight, size)) < TOLERANCES[precision]
 
 
+def test_the_emulator_catches_a_missing_proxy_fence():
+    """With little shared memory the weights are streamed: bulk copies refill the stages that ldmatrix has read."""
+    input, weight, output = torch.randn(1, 64, 3, 8, 8), torch.randn(8, 64, 3, 3, 3), torch.empty(1, 8, 1, 6, 6)
+    convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1)
+    problem = RegionProblem(Region.plain(convolution, "float32", DEFAULT_ORDER), layout_of(input), (), (1, 6, 6), True)
+    plan = search.plan_region(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
+    assert not plan.kernel.resident_weights
+    program = region_program(problem, plan, layout_of(weight))
+    LoadedProgram(program, input.device)(input, weight, output)
+    assert relative_error(output, torch.conv3d(input.double(), weight.double())) < TOLERANCES["tf32"]
+
+    # The emulator includes common.cuh itself, ahead of this source.
+    common = with_headers('#include "common.cuh"\n')
+    source = with_headers(program.source).replace(common, "")
+    unfenced = source.replace("if constexpr (FencesReads) fence_async_proxy();", "")
+    with pytest.raises(RuntimeError, match="since its last proxy fence"):
+        LoadedProgram(replace(program, source=unfenced), input.device)(input, weight, output)
+
+
 def reduce_exactly(values, output):
     if output.reduction == "Moments":
         variance, mean = torch.var_mean(values, (2, 3, 4), correction=0, keepdim=True)
@@ -130,7 +151,7 @@ def test_epilogue_ports(device, seed):
     choices = [
         store,
         replace(store, reduction=random.choice(list(REDUCTIONS)), window=random.choice(windows)),
-        Output(store.step, store.channels, "float32", reduction=random.choice([*REDUCTIONS, "Moments", "Moments"])),
+        Output(store.expr, store.channels, "float32", reduction=random.choice([*REDUCTIONS, "Moments", "Moments"])),
     ]
     outputs = random.sample(choices, random.randint(1, 2))
     if random.random() < 0.2 and all(stride in (1, 2) for stride in convolution.stride):

@@ -117,7 +117,8 @@ VF_DEVICE void sum_planes(const Arguments<Tensors>& arguments, int consumer, int
   const int own_cells = consumer / G::kConsumersAcross * kDownCells + consumer % G::kConsumersAcross * kAcrossCells;
   const MainLoop loop(consumer, thread);
   Epilogue epilogue(arguments.tensors);
-  RingReader<G> ring;
+  // Only streamed weights enter a stage by a bulk copy.
+  RingReader<G, MainLoop::kReadsThroughGenericProxy && !G::kResidentWeights> ring;
   if constexpr (G::kResidentWeights) load_resident_weights<G>(arguments, consumer * kWarpgroup + thread);
 
   for_each_item<G>(sizes, [&](const Item& item) VF_INLINE {

@@ -49,6 +49,7 @@ VF_DEVICE void for_each_product(const Body& body) {
 // their epilogues.
 template <class G>
 struct WgmmaLoop {
+  static constexpr bool kReadsThroughGenericProxy = false;
   static constexpr int kFirstTurnBarrier = 8;
   int consumer;
 
@@ -90,6 +91,7 @@ struct WgmmaLoop {
 
 template <class G>
 struct MmaSyncLoop {
+  static constexpr bool kReadsThroughGenericProxy = true;
   int thread;
 
   VF_DEVICE MmaSyncLoop(int, int thread) : thread(thread) {}

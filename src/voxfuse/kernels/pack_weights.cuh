@@ -72,7 +72,7 @@ VF_DEVICE void pack_own_weights(const Tensor& weight, unsigned to, int rank) {
   for (int index = rank; index < G::Input::kSlices * G::weight_cells(); index += Threads)
     pack_cell<G>(weight, block_part<G>(), index,
                  [&](int offset, const Cell& cell) { store_shared(to + offset * kCellBytes, cell, true); });
-  publish_shared();
+  fence_async_proxy();
 }
 
 }  // namespace voxfuse

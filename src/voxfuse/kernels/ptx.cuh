@@ -151,8 +151,9 @@ VF_DEVICE void start_copy(unsigned to, const char* from, bool wanted) {
 
 VF_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// wgmma and bulk copies see this thread's earlier shared-memory stores only after this fence.
-VF_DEVICE void publish_shared() {
+// Orders this thread's earlier loads and stores of shared memory (the generic proxy) before later wgmma instructions
+// and bulk copies (the async proxy). CUTLASS calls it fence_view_async_shared.
+VF_DEVICE void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -180,13 +181,21 @@ VF_DEVICE void wait_phase(unsigned barrier, unsigned parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// On sm_120 the cluster form becomes a system call, for which the driver reserves gigabytes. Compilers before CUDA 12.8
+// know only that form, but they know no GPU after sm_90 either.
+#if __CUDA_ARCH__ >= 1000
+#define VF_BULK_COPY "cp.async.bulk.shared::cta"
+#else
+#define VF_BULK_COPY "cp.async.bulk.shared::cluster"
+#endif
+
 // Called by all `Team` threads before they arrive at `barrier`, whose phase then also waits for the data.
 template <int Team>
 VF_DEVICE void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
 #if __CUDA_ARCH__ >= 900
   if (rank == 0) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+    asm volatile(VF_BULK_COPY ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
   }
 #else

@@ -24,7 +24,7 @@ struct Ring {
       init_barrier(Ring{i}.drained(), G::kConsumers * kWarpgroup);
     }
     init_barrier(resident_filled(), G::kConsumers * kWarpgroup);
-    publish_shared();
+    fence_async_proxy();
   }
 
   static VF_DEVICE unsigned resident_filled() { return shared_base() + 16 * G::kStages; }
@@ -62,19 +62,22 @@ struct RingWriter : Ring<G> {
       turns_to_wait = G::kLoadTeams - 1;
       fill();
       finish_copies();
-      publish_shared();
+      fence_async_proxy();
       arrive(this->filled());
     }
     this->advance();
   }
 };
 
-template <class G>
+// `FencesReads` must be set if a stage is read with ldmatrix or ld.shared and refilled by a bulk copy. The barrier
+// alone does not order the two proxies, so the copy could overwrite what a load has yet to read.
+template <class G, bool FencesReads = false>
 struct RingReader : Ring<G> {
   template <class Use>
   VF_DEVICE void read(const Use& use) {
     wait_phase(this->filled(), this->parity);
     use();
+    if constexpr (FencesReads) fence_async_proxy();
     arrive(this->drained());
     this->advance();
   }

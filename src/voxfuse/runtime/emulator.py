@@ -18,6 +18,8 @@ from voxfuse.runtime.cache import cached_file
 from voxfuse.runtime.headers import with_headers
 from voxfuse.runtime.launch import Launch, Launcher, elements_spanned
 
+# A kernel takes longer to build than to run. It finds the C library through the machine, so it is linked with nothing.
+_KERNEL_OPTIONS = ("-O0", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-nostdlib")
 _seeds = itertools.count()
 
 
@@ -31,9 +33,9 @@ def _compiler() -> tuple[list[str], str]:
     return command, subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
 
 
-def _library(source: str, optimisation: str, mode: int) -> ctypes.CDLL:
+def _library(source: str, options: Sequence[str], mode: int) -> ctypes.CDLL:
     compiler, version = _compiler()
-    command, text = [*compiler, "-std=c++17", optimisation, "-shared", "-fPIC", "-x", "c++", "-"], with_headers(source)
+    command, text = [*compiler, "-std=c++17", *options, "-shared", "-fPIC", "-x", "c++", "-"], with_headers(source)
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -49,14 +51,14 @@ def _library(source: str, optimisation: str, mode: int) -> ctypes.CDLL:
 @cache
 def _machine() -> ctypes.CDLL:
     # Global, since each kernel's library finds the machine's functions in it.
-    machine = _library('#include "emulator/machine.cpp"\n', "-O2", ctypes.RTLD_GLOBAL)
+    machine = _library('#include "emulator/machine.cpp"\n', ["-O2"], ctypes.RTLD_GLOBAL)
     machine.emulator_launch.restype = ctypes.c_char_p
     return machine
 
 
 @cache
 def _kernels(source: str) -> ctypes.CDLL:
-    return _library('#include "emulator/ptx_twin.h"\n' + source, "-O0", ctypes.RTLD_LOCAL)
+    return _library('#include "emulator/ptx_twin.h"\n' + source, _KERNEL_OPTIONS, ctypes.RTLD_LOCAL)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

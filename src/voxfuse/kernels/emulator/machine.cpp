@@ -1,43 +1,43 @@
 // Runs a kernel on the CPU, one block at a time, with a fiber for each thread.
 // It is built to expose what a GPU would forgive by luck: shared memory starts as NaN, asynchronous work lands
-// only when it is waited for, warps run in random order, and every address is checked.
-#include "machine.h"
+// only when it is waited for, warps run in random order, and every address and every proxy fence is checked.
 
-#include <ucontext.h>
+// This header comes first, because it sets a macro for those of the C library.
+#include "fiber.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <map>
-#include <memory>
 #include <numeric>
 #include <random>
 #include <string>
 #include <vector>
+
+#include "machine.h"
+#include "tensor_core.h"
 
 namespace emulator {
 namespace {
 
 using std::uint16_t, std::uint32_t, std::uint64_t;
 
-constexpr int kWarp = 32, kCellBytes = 16, kStackBytes = 256 << 10;
-constexpr unsigned kSharedBase = 1024;  // as on a GPU, whose driver keeps the first kilobyte
+constexpr int kWarp = 32, kCellBytes = 16;
+constexpr unsigned kSharedBase = 1024;  // On a GPU, the driver keeps the first kilobyte.
 
 struct Span {
   const char *begin, *end;
 };
 
-// The two cells that one instruction sums over, for one row or column.
-using Cells = std::array<uint32_t, 8>;
-
-struct Wgmma {
+// One thread's part in a matrix instruction.
+struct MatrixInstruction {
   Operand type;
   int columns;
   float* d;
-  uint64_t a, b;
-  bool keep, transposed;
-  Cells rows[2];  // in place of `a`, if transposed
+  uint64_t a_descriptor, b_descriptor;
+  bool accumulate, transposed;
+  uint32_t registers[6];  // Four words of A, if that comes from registers, and then two of B for mma.sync.
 };
 
 struct Copy {
@@ -46,25 +46,46 @@ struct Copy {
   int bytes;
 };
 
+// A set of cells of shared memory, with one bit for each.
+class CellSet {
+ public:
+  void insert(unsigned cell) {
+    if (cell / 64 >= words_.size()) words_.resize(cell / 64 + 1);
+    words_[cell / 64] |= uint64_t(1) << cell % 64;
+  }
+
+  bool has_any(unsigned first, unsigned end) const {
+    for (unsigned cell = first; cell < end && cell / 64 < words_.size(); cell = (cell / 64 + 1) * 64)
+      if (const uint64_t rest = words_[cell / 64] >> cell % 64; rest && cell + __builtin_ctzll(rest) < end) return true;
+    return false;
+  }
+
+  void clear() { words_.clear(); }
+
+ private:
+  std::vector<uint64_t> words_;
+};
+
 struct Thread {
-  ucontext_t context;
   bool done = false, wgmma_open = false;
-  // Blocked while *watched == seen.
+  // The thread is blocked while *watched == seen.
   const unsigned* watched = nullptr;
   unsigned seen = 0;
-  std::vector<std::pair<unsigned, int>> unpublished;
+  // What the thread has written, and what it has read or written, since its last proxy fence.
+  std::vector<std::pair<unsigned, int>> unfenced_writes;
+  CellSet unfenced_cells;
   std::vector<Copy> copies;
-  std::vector<Wgmma> wgmmas;
+  std::vector<MatrixInstruction> wgmmas;
   std::size_t committed = 0;
+  // The thread's operands and results in the instruction that its warp is gathering for.
+  unsigned word = 0, results[4] = {};
+  int source_lane = 0;
+  const MatrixInstruction* mma = nullptr;
 };
 
 struct Rendezvous {
   int arrived = 0;
   unsigned generation = 0;
-};
-
-struct Warp : Rendezvous {
-  uint32_t offers[2][kWarp * kOfferWords];
 };
 
 struct Barrier {
@@ -76,9 +97,9 @@ struct Barrier {
 struct Block {
   int index;
   std::vector<Thread> threads;
-  std::vector<Warp> warps;
-  // What ordinary loads see, and what wgmma sees.
-  std::vector<char> shared, published;
+  std::vector<Rendezvous> warps;
+  // Shared memory as ordinary loads see it (the generic proxy), and as wgmma sees it (the async proxy).
+  std::vector<char> generic_view, async_view;
   Rendezvous named[16];
   std::map<unsigned, Barrier> barriers;
 };
@@ -87,28 +108,38 @@ struct Launch {
   void (*kernel)(const void*);
   const void* arguments;
   std::vector<Span> tensors;
-  ucontext_t scheduler;
   Block* block;
   int thread;
   std::string fault;
 };
 
-thread_local Launch* launch;
+// Starting a fiber takes system calls and page faults, so each one serves block after block and launch after launch.
+struct Machine : Launch {
+  Fiber scheduler;
+  std::deque<Fiber> fibers;
+};
 
-Thread& self() { return launch->block->threads[launch->thread]; }
-void yield() { swapcontext(&self().context, &launch->scheduler); }
+thread_local Machine* machine;
 
-void require(bool condition, const char* fault) {
-  if (condition) return;
-  launch->fault = fault + (" in block " + std::to_string(block_index())) + ", thread " + std::to_string(thread_index());
-  yield();  // the scheduler stops at a fault, and never resumes this fiber
+Thread& self() { return machine->block->threads[machine->thread]; }
+void yield() { machine->fibers[machine->thread].switch_to(machine->scheduler); }
+
+void stop(const char* fault) {
+  machine->fault = fault + (" in block " + std::to_string(block_index())) + ", thread " + std::to_string(thread_index());
+  yield();  // The scheduler stops at a fault, and never resumes this fiber.
+}
+
+inline void require(bool condition, const char* fault) {
+  if (!condition) stop(fault);
 }
 
 void block_while(const unsigned& counter, unsigned value) {
-  self().watched = &counter;
-  self().seen = value;
-  if (counter == value) yield();
-  self().watched = nullptr;
+  if (counter != value) return;
+  Thread& thread = self();
+  thread.watched = &counter;
+  thread.seen = value;
+  yield();
+  thread.watched = nullptr;
 }
 
 void meet(Rendezvous& rendezvous, int threads, bool wait) {
@@ -117,97 +148,96 @@ void meet(Rendezvous& rendezvous, int threads, bool wait) {
   if (wait) block_while(rendezvous.generation, generation);
 }
 
+// Waits for the whole warp. The last lane to arrive calls execute(lanes) for all, so operands are decoded only once.
+template <class Execute>
+void as_warp(const Execute& execute) {
+  Block& block = *machine->block;
+  const int warp = machine->thread / kWarp;
+  if (block.warps[warp].arrived == kWarp - 1) execute(&block.threads[warp * kWarp]);
+  meet(block.warps[warp], kWarp, true);
+}
+
 void check_global(const void* address, int bytes, int alignment) {
   const char* at = static_cast<const char*>(address);
-  require(reinterpret_cast<std::uintptr_t>(at) % alignment == 0, "misaligned global access");
+  require((reinterpret_cast<std::uintptr_t>(at) & (alignment - 1)) == 0, "misaligned global access");
   const auto holds = [&](const Span& span) { return span.begin <= at && at + bytes <= span.end; };
-  require(std::any_of(launch->tensors.begin(), launch->tensors.end(), holds), "global access outside every tensor");
+  require(std::any_of(machine->tensors.begin(), machine->tensors.end(), holds), "global access outside every tensor");
 }
 
 unsigned shared_offset(unsigned address, int bytes, int alignment) {
-  require(address % alignment == 0, "misaligned shared access");
-  require(address >= kSharedBase && address - kSharedBase + bytes <= launch->block->shared.size(), "shared access out of range");
+  require((address & (alignment - 1)) == 0, "misaligned shared access");
+  require(address >= kSharedBase && address - kSharedBase + bytes <= machine->block->generic_view.size(),
+          "shared access out of range");
   return address - kSharedBase;
 }
 
+// Checks an access of at most one cell through the generic proxy, and notes it until the thread's next proxy fence.
+unsigned generic_access(Thread& thread, unsigned address, int bytes) {
+  const unsigned offset = shared_offset(address, bytes, bytes);
+  thread.unfenced_cells.insert(offset / kCellBytes);
+  return offset;
+}
+
 Barrier& barrier_at(unsigned address) {
-  Barrier& barrier = launch->block->barriers[shared_offset(address, 8, 8)];
+  Barrier& barrier = machine->block->barriers[shared_offset(address, 8, 8)];
   require(barrier.expected > 0, "barrier used before it was initialised");
   return barrier;
 }
 
-float as_float(uint32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-struct Line {
-  double at[16];
-
-  Line(Operand type, const Cells& words) : at() {
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t word = words[i];
-      if (type == Operand::kTf32) at[i] = as_float(word & ~0x1fffu);
-      else if (type == Operand::kHalf) at[i] = widen_half(word), at[i + 8] = widen_half(word >> 16);
-      else at[i] = as_float(word << 16), at[i + 8] = as_float(word & 0xffff0000u);
-    }
-  }
-};
-
-// Tensor cores round their sums toward zero.
-float accumulate(float sum, const Line& row, const Line& column) {
-  const double exact = std::inner_product(row.at, row.at + 16, column.at, double(sum));
-  const float nearest = float(exact);
-  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(exact) ? std::nextafter(nearest, 0.f) : nearest;
-}
-
-// One row or column of a wgmma operand. If transposed, it takes one 16-bit element from each of 16 cells.
+// Reads one row or column of a wgmma operand. If transposed, it takes one 16-bit element from each of 16 cells.
 Cells described(uint64_t descriptor, int line, bool transposed) {
   require((descriptor & ~0x00003fff3fff3fffull) == 0, "wgmma descriptor overflows its fields");
   Cells cells;
   for (int half = 0; half < 2; ++half) {
     const unsigned first = (descriptor & 0x3fff) + line / 8 * (descriptor >> 32) + half * (descriptor >> 16 & 0x3fff);
-    const char* octet = &launch->block->published[shared_offset(first * kCellBytes, 8 * kCellBytes, kCellBytes)];
+    const char* core_matrix = &machine->block->async_view[shared_offset(first * kCellBytes, 8 * kCellBytes, kCellBytes)];
     char* to = reinterpret_cast<char*>(&cells[4 * half]);
-    if (!transposed) std::memcpy(to, octet + line % 8 * kCellBytes, kCellBytes);
-    else for (int i = 0; i < 8; ++i) std::memcpy(to + 2 * i, octet + i * kCellBytes + line % 8 * 2, 2);
+    if (!transposed) std::memcpy(to, core_matrix + line % 8 * kCellBytes, kCellBytes);
+    else for (int i = 0; i < 8; ++i) std::memcpy(to + 2 * i, core_matrix + i * kCellBytes + line % 8 * 2, 2);
   }
   return cells;
 }
 
-// One row or column that a quad holds in registers, as two words of each lane's offer.
-Cells offered(const uint32_t* offers, int quad, int first_word, int second_word) {
+// Reads one row or column that the four lanes of a quad hold, in two registers each.
+Cells held(const MatrixInstruction* const* lanes, int quad, int first_register, int second_register) {
   Cells cells;
-  for (int i = 0; i < 8; ++i) cells[i] = offers[(4 * quad + i % 4) * kOfferWords + (i < 4 ? first_word : second_word)];
+  for (int i = 0; i < 8; ++i) cells[i] = lanes[4 * quad + i % 4]->registers[i < 4 ? first_register : second_register];
   return cells;
 }
 
-// Fills the four floats that this thread holds of a 16 x 8 product.
-template <class ColumnAt>
-void multiply(float* d, const Line (&rows)[2], const ColumnAt& column_at, bool keep) {
-  for (int side = 0; side < 2; ++side) {
-    const Line column = column_at(thread_index() % 4 * 2 + side);
-    for (int half = 0; half < 2; ++half) d[2 * half + side] = accumulate(keep ? d[2 * half + side] : 0, rows[half], column);
+Cells held_row(const MatrixInstruction* const* lanes, int row) { return held(lanes, row % 8, row / 8, row / 8 + 2); }
+
+// Computes a warp's 16 rows of the wgmma that each of its lanes has queued at `index`.
+void execute_wgmma(const Thread* threads, std::size_t index) {
+  const MatrixInstruction& first = threads->wgmmas[index];
+  const MatrixInstruction* lanes[kWarp];
+  float* accumulators[kWarp];
+  for (int lane = 0; lane < kWarp; ++lane) {
+    lanes[lane] = &threads[lane].wgmmas[index];
+    accumulators[lane] = lanes[lane]->d;
+    require(lanes[lane]->a_descriptor == first.a_descriptor && lanes[lane]->b_descriptor == first.b_descriptor,
+            "the lanes of a warp disagree on a wgmma descriptor");
+  }
+  const int first_row = thread_index() / kWarp % 4 * 16;
+  const Matrix<16> a(first.type, [&](int row) {
+    return first.transposed ? held_row(lanes, row) : described(first.a_descriptor, first_row + row, false);
+  });
+  for (int column = 0; column < first.columns; column += 8) {
+    const Matrix<8> b(first.type, [&](int i) { return described(first.b_descriptor, column + i, first.transposed); });
+    multiply(accumulators, column / 2, a, b, first.accumulate);
   }
 }
 
-void run_thread() {
-  launch->kernel(launch->arguments);
-  require(self().wgmmas.empty(), "exit with a wgmma in flight");
-  self().done = true;
+void run_threads() {
+  while (true) {
+    machine->kernel(machine->arguments);
+    require(self().wgmmas.empty(), "exit with a wgmma in flight");
+    self().done = true;
+    yield();
+  }
 }
 
-void run_block(Block& block, char* stacks, std::mt19937& random) {
-  for (std::size_t i = 0; i < block.threads.size(); ++i) {
-    ucontext_t& context = block.threads[i].context;
-    getcontext(&context);
-    context.uc_stack = {};
-    context.uc_stack.ss_sp = stacks + i * kStackBytes;
-    context.uc_stack.ss_size = kStackBytes;
-    context.uc_link = &launch->scheduler;
-    makecontext(&context, run_thread, 0);
-  }
+void run_block(Machine& own, Block& block, std::mt19937& random) {
   std::vector<int> order(block.warps.size());
   std::iota(order.begin(), order.end(), 0);
   for (bool progress = true; progress;) {
@@ -217,39 +247,43 @@ void run_block(Block& block, char* stacks, std::mt19937& random) {
     for (std::size_t i = 0; i < order.size() && !progress; ++i) {
       const int scramble = random() % kWarp;
       for (int lane = 0; lane < kWarp; ++lane) {
-        launch->thread = order[i] * kWarp + (lane ^ scramble);
-        if (self().done || (self().watched && *self().watched == self().seen)) continue;
-        swapcontext(&launch->scheduler, &self().context);
-        if (!launch->fault.empty()) return;
+        const int index = order[i] * kWarp + (lane ^ scramble);
+        const Thread& thread = block.threads[index];
+        if (thread.done || (thread.watched && *thread.watched == thread.seen)) continue;
+        own.thread = index;
+        own.scheduler.switch_to(own.fibers[index]);
+        if (!own.fault.empty()) return;
         progress = true;
       }
     }
   }
   const std::string where = " in block " + std::to_string(block.index);
   for (const Rendezvous& barrier : block.named)
-    if (barrier.arrived) launch->fault = "exit with a named barrier half passed" + where;
+    if (barrier.arrived) own.fault = "exit with a named barrier half passed" + where;
   for (const Thread& thread : block.threads)
-    if (!thread.done) launch->fault = "deadlock" + where;
+    if (!thread.done) own.fault = "deadlock" + where;
 }
 
 }  // namespace
 
-int thread_index() { return launch->thread; }
-int block_index() { return launch->block->index; }
+int thread_index() { return machine->thread; }
+int block_index() { return machine->block->index; }
 unsigned shared_base() { return kSharedBase; }
-void sync_block() { named_barrier(0, launch->block->threads.size(), true); }
+void sync_block() { named_barrier(0, machine->block->threads.size(), true); }
 
 void named_barrier(int barrier, int threads, bool wait) {
   require(barrier >= 0 && barrier < 16, "no such named barrier");
-  meet(launch->block->named[barrier], threads, wait);
+  meet(machine->block->named[barrier], threads, wait);
 }
 
-const uint32_t* exchange(const uint32_t* offer, int count) {
-  Warp& warp = launch->block->warps[thread_index() / kWarp];
-  uint32_t* offers = warp.offers[warp.generation % 2];
-  std::copy_n(offer, count, offers + thread_index() % kWarp * kOfferWords);
-  meet(warp, kWarp, true);
-  return offers;
+unsigned shuffle(unsigned word, int lane) {
+  Thread& thread = self();
+  thread.word = word;
+  thread.source_lane = lane;
+  as_warp([](Thread* lanes) {
+    for (int i = 0; i < kWarp; ++i) lanes[i].results[0] = lanes[lanes[i].source_lane].word;
+  });
+  return thread.results[0];
 }
 
 void read_global(void* to, const void* from, int bytes) {
@@ -263,14 +297,15 @@ void write_global(void* to, const void* from, int bytes) {
 }
 
 void read_shared(void* to, unsigned from, int bytes) {
-  std::memcpy(to, &launch->block->shared[shared_offset(from, bytes, bytes)], bytes);
+  std::memcpy(to, &machine->block->generic_view[generic_access(self(), from, bytes)], bytes);
 }
 
 void write_shared(unsigned to, const void* from, int bytes) {
-  const unsigned offset = shared_offset(to, bytes, bytes);
-  std::memcpy(&launch->block->shared[offset], from, bytes);
-  std::memset(&launch->block->published[offset], 0xff, bytes);
-  self().unpublished.emplace_back(offset, bytes);
+  Thread& thread = self();
+  const unsigned offset = generic_access(thread, to, bytes);
+  std::memcpy(&machine->block->generic_view[offset], from, bytes);
+  std::memset(&machine->block->async_view[offset], 0xff, bytes);
+  thread.unfenced_writes.emplace_back(offset, bytes);
 }
 
 void start_copy(unsigned to, const char* from, int bytes) {
@@ -286,14 +321,17 @@ void finish_copies() {
   self().copies.clear();
 }
 
-void publish_shared() {
-  for (const auto& [offset, bytes] : self().unpublished)
-    std::memcpy(&launch->block->published[offset], &launch->block->shared[offset], bytes);
-  self().unpublished.clear();
+void fence_async_proxy() {
+  Thread& thread = self();
+  Block& block = *machine->block;
+  for (const auto& [offset, bytes] : thread.unfenced_writes)
+    std::memcpy(&block.async_view[offset], &block.generic_view[offset], bytes);
+  thread.unfenced_writes.clear();
+  thread.unfenced_cells.clear();
 }
 
 void init_barrier(unsigned barrier, int arrivals) {
-  launch->block->barriers[shared_offset(barrier, 8, 8)].expected = arrivals;
+  machine->block->barriers[shared_offset(barrier, 8, 8)].expected = arrivals;
 }
 
 void arrive(unsigned address) {
@@ -309,24 +347,25 @@ void wait_phase(unsigned address, unsigned parity) {
   Barrier& barrier = barrier_at(address);
   while (barrier.phase % 2 == parity) block_while(barrier.phase, barrier.phase);
   for (const Copy& copy : barrier.landing)
-    for (std::vector<char>* view : {&launch->block->shared, &launch->block->published})
+    for (std::vector<char>* view : {&machine->block->generic_view, &machine->block->async_view})
       std::memcpy(view->data() + copy.to, copy.from, copy.bytes);
   barrier.landing.clear();
 }
 
-void copy_async(unsigned to, const char* from, int bytes, unsigned barrier) {
-  require(bytes > 0 && bytes % kCellBytes == 0, "asynchronous copy of no whole number of cells");
+void bulk_copy(unsigned to, const char* from, int bytes, unsigned barrier) {
+  require(bytes > 0 && bytes % kCellBytes == 0, "bulk copy of no whole number of cells");
   check_global(from, bytes, kCellBytes);
   const unsigned offset = shared_offset(to, bytes, kCellBytes);
-  for (std::vector<char>* view : {&launch->block->shared, &launch->block->published})
+  // A barrier orders accesses within one proxy only, so on a GPU this copy could overtake an unfenced load.
+  for (const Thread& thread : machine->block->threads)
+    require(!thread.unfenced_cells.has_any(offset / kCellBytes, (offset + bytes) / kCellBytes),
+            "bulk copy over shared memory that a thread has used since its last proxy fence");
+  for (std::vector<char>* view : {&machine->block->generic_view, &machine->block->async_view})
     std::memset(view->data() + offset, 0xff, bytes);
   barrier_at(barrier).in_flight.push_back({offset, from, bytes});
 }
 
-float widen_half(uint16_t bits) {
-  const uint32_t sign = uint32_t(bits & 0x8000) << 16, rest = uint32_t(bits & 0x7fff) << 13;
-  return (bits & 0x7c00) == 0x7c00 ? as_float(sign | 0x7f800000 | rest) : as_float(sign | rest) * 0x1p112f;
-}
+float widen_half(uint16_t bits) { return half_value(bits); }
 
 uint16_t narrow_half(float value) {
   if (std::isnan(value)) return 0x7fff;
@@ -335,63 +374,85 @@ uint16_t narrow_half(float value) {
   return std::signbit(value) << 15 | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(size, 10 - exponent))));
 }
 
-void mma(Operand type, float* d, const uint32_t* a, const uint32_t* b) {
-  const uint32_t offer[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-  const uint32_t* offers = exchange(offer, 6);
-  const int quad = thread_index() % kWarp / 4;
-  multiply(d, {Line(type, offered(offers, quad, 0, 2)), Line(type, offered(offers, quad, 1, 3))},
-           [&](int column) { return Line(type, offered(offers, column, 4, 5)); }, true);
+void load_matrices(unsigned* to, int matrices, bool transposed, unsigned row) {
+  Thread& thread = self();
+  thread.word = row;
+  as_warp([&](Thread* lanes) {
+    const char* shared = machine->block->generic_view.data();
+    for (int matrix = 0; matrix < matrices; ++matrix) {
+      uint16_t elements[8][8];
+      for (int i = 0; i < 8; ++i) {
+        Thread& owner = lanes[8 * matrix + i];
+        std::memcpy(elements[i], shared + generic_access(owner, owner.word, kCellBytes), kCellBytes);
+      }
+      const auto at = [&](int down, int across) -> unsigned { return transposed ? elements[across][down] : elements[down][across]; };
+      for (int lane = 0; lane < kWarp; ++lane)
+        lanes[lane].results[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+    }
+  });
+  for (int matrix = 0; matrix < matrices; ++matrix) to[matrix] = thread.results[matrix];
+}
+
+void mma(Operand type, float* d, const unsigned* a, const unsigned* b) {
+  const MatrixInstruction own{type, 8, d, 0, 0, true, false, {a[0], a[1], a[2], a[3], b[0], b[1]}};
+  self().mma = &own;
+  as_warp([&](Thread* threads) {
+    const MatrixInstruction* lanes[kWarp];
+    float* accumulators[kWarp];
+    for (int lane = 0; lane < kWarp; ++lane) {
+      lanes[lane] = threads[lane].mma;
+      require(lanes[lane], "only some lanes of a warp reached an mma.sync");
+      accumulators[lane] = lanes[lane]->d;
+      threads[lane].mma = nullptr;
+    }
+    multiply(accumulators, 0, Matrix<16>(type, [&](int row) { return held_row(lanes, row); }),
+             Matrix<8>(type, [&](int column) { return held(lanes, column, 4, 5); }), true);
+  });
 }
 
 void wgmma_begin() { self().wgmma_open = true; }
 void wgmma_commit() { self().committed = self().wgmmas.size(); }
 
-void wgmma(Operand type, int columns, float* d, uint64_t a, uint64_t b, bool keep) {
+void wgmma(Operand type, int columns, float* d, unsigned long long a, unsigned long long b, bool accumulate) {
   require(self().wgmma_open, "wgmma without its fence");
-  self().wgmmas.push_back({type, columns, d, a, b, keep, false, {}});
+  self().wgmmas.push_back({type, columns, d, a, b, accumulate, false, {}});
 }
 
-void wgmma_transposed(Operand type, int columns, float* d, const uint32_t* a, uint64_t b) {
+void wgmma_transposed(Operand type, int columns, float* d, const unsigned* a, unsigned long long b) {
   require(self().wgmma_open, "wgmma without its fence");
-  const uint32_t* offers = exchange(a, 4);
-  const int quad = thread_index() % kWarp / 4;
-  self().wgmmas.push_back({type, columns, d, 0, b, true, true, {offered(offers, quad, 0, 2), offered(offers, quad, 1, 3)}});
+  self().wgmmas.push_back({type, columns, d, 0, b, true, true, {a[0], a[1], a[2], a[3]}});
 }
 
 void wgmma_wait() {
-  require(self().committed == self().wgmmas.size(), "wait for a wgmma that was not committed");
-  const int row = thread_index() / kWarp % 4 * 16 + thread_index() % kWarp / 4;
-  for (const Wgmma& product : self().wgmmas) {
-    const auto row_at = [&](int half) {
-      return Line(product.type, product.transposed ? product.rows[half] : described(product.a, row + 8 * half, false));
-    };
-    const Line rows[] = {row_at(0), row_at(1)};
-    for (int first = 0; first < product.columns; first += 8)
-      multiply(product.d + first / 2, rows,
-               [&](int column) { return Line(product.type, described(product.b, first + column, product.transposed)); },
-               product.keep);
-  }
-  self().wgmmas.clear();
-  self().committed = 0;
-  self().wgmma_open = false;
-  exchange(nullptr, 0);
+  Thread& thread = self();
+  require(thread.committed == thread.wgmmas.size(), "wait for a wgmma that was not committed");
+  as_warp([&](const Thread* lanes) {
+    for (int lane = 0; lane < kWarp; ++lane)
+      require(lanes[lane].wgmmas.size() == thread.committed, "only some lanes of a warp issued a wgmma");
+    for (std::size_t index = 0; index < thread.committed; ++index) execute_wgmma(lanes, index);
+  });
+  thread.wgmmas.clear();
+  thread.committed = 0;
+  thread.wgmma_open = false;
 }
 
 // Returns what went wrong, or an empty string. `spans` holds the first and the end address of each tensor.
 extern "C" const char* emulator_launch(void (*kernel)(const void*), const void* arguments, int blocks, int threads,
                                        int shared_bytes, const Span* spans, int span_count, unsigned seed) {
-  thread_local Launch current;
-  current = {kernel, arguments, {spans, spans + span_count}, {}, nullptr, 0, {}};
-  launch = &current;
-  const std::unique_ptr<char[]> stacks(new char[std::size_t(threads) * kStackBytes]);
+  thread_local Machine own;
+  machine = &own;
+  // A fault leaves fibers in the middle of a kernel.
+  if (!own.fault.empty()) own.fibers.clear();
+  while (int(own.fibers.size()) < threads) own.fibers.emplace_back(run_threads);
+  static_cast<Launch&>(own) = {kernel, arguments, {spans, spans + span_count}, nullptr, 0, {}};
   const std::vector<char> poison(shared_bytes, char(0xff));
   std::mt19937 random(seed);
-  for (int index = 0; index < blocks && current.fault.empty(); ++index) {
-    Block block{index, std::vector<Thread>(threads), std::vector<Warp>(threads / kWarp), poison, poison, {}, {}};
-    current.block = &block;
-    run_block(block, stacks.get(), random);
+  for (int index = 0; index < blocks && own.fault.empty(); ++index) {
+    Block block{index, std::vector<Thread>(threads), std::vector<Rendezvous>(threads / kWarp), poison, poison, {}, {}};
+    own.block = &block;
+    run_block(own, block, random);
   }
-  return current.fault.c_str();
+  return own.fault.c_str();
 }
 
 }  // namespace emulator

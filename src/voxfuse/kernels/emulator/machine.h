@@ -1,6 +1,6 @@
 // The emulated GPU, as ptx_twin.h sees it. machine.cpp implements it.
+// Every kernel's build parses this file, so it includes no header of the standard library.
 #pragma once
-#include <cstdint>
 
 namespace emulator {
 
@@ -12,28 +12,28 @@ unsigned shared_base();
 
 void sync_block();
 void named_barrier(int barrier, int threads, bool wait);
-// Every lane of the warp offers `count` words. Returns all offers, kOfferWords apart.
-constexpr int kOfferWords = 8;
-const std::uint32_t* exchange(const std::uint32_t* offer, int count);
+// Every lane of the warp offers a word, and gets the one that `lane` offered.
+unsigned shuffle(unsigned word, int lane);
 
 void read_global(void* to, const void* from, int bytes);
 void write_global(void* to, const void* from, int bytes);
 void read_shared(void* to, unsigned from, int bytes);
 void write_shared(unsigned to, const void* from, int bytes);
-void start_copy(unsigned to, const char* from, int bytes);  // of zeros, if `from` is null
+void start_copy(unsigned to, const char* from, int bytes);  // It copies zeros if `from` is null.
 void finish_copies();
-void publish_shared();
+void fence_async_proxy();
 
 void init_barrier(unsigned barrier, int arrivals);
 void arrive(unsigned barrier);
 void wait_phase(unsigned barrier, unsigned parity);
-void copy_async(unsigned to, const char* from, int bytes, unsigned barrier);
+void bulk_copy(unsigned to, const char* from, int bytes, unsigned barrier);
 
-float widen_half(std::uint16_t bits);
-std::uint16_t narrow_half(float value);
-void mma(Operand type, float* d, const std::uint32_t* a, const std::uint32_t* b);
-void wgmma(Operand type, int columns, float* d, std::uint64_t a, std::uint64_t b, bool keep);
-void wgmma_transposed(Operand type, int columns, float* d, const std::uint32_t* a, std::uint64_t b);
+float widen_half(unsigned short bits);
+unsigned short narrow_half(float value);
+void load_matrices(unsigned* to, int matrices, bool transposed, unsigned row);
+void mma(Operand type, float* d, const unsigned* a, const unsigned* b);
+void wgmma(Operand type, int columns, float* d, unsigned long long a, unsigned long long b, bool accumulate);
+void wgmma_transposed(Operand type, int columns, float* d, const unsigned* a, unsigned long long b);
 void wgmma_begin();
 void wgmma_commit();
 void wgmma_wait();

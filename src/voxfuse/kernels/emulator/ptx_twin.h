@@ -1,37 +1,40 @@
 // A host twin of each function in ptx.cuh, included ahead of a kernel's source.
 #pragma once
-#include <math.h>
-#include <string.h>
-
 #include "../common.cuh"
 #include "machine.h"
+
+// These are the functions of <math.h> that kernels call. Parsing that header would take longer than most kernels do.
+extern "C" {
+float copysignf(float, float) noexcept, fmaxf(float, float) noexcept, fminf(float, float) noexcept;
+float fmodf(float, float) noexcept, powf(float, float) noexcept;
+float erff(float) noexcept, exp2f(float) noexcept, expm1f(float) noexcept, fabsf(float) noexcept;
+float logf(float) noexcept, log1pf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept;
+}
 
 namespace voxfuse {
 
 using emulator::arrive, emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
-using emulator::finish_copies, emulator::init_barrier, emulator::publish_shared, emulator::wait_phase, emulator::widen_half;
+using emulator::finish_copies, emulator::init_barrier, emulator::fence_async_proxy, emulator::wait_phase, emulator::widen_half;
 using emulator::wgmma_begin, emulator::wgmma_commit, emulator::wgmma_wait;
 
 inline unsigned float_bits(float value) {
   unsigned bits;
-  memcpy(&bits, &value, sizeof bits);
+  __builtin_memcpy(&bits, &value, sizeof bits);
   return bits;
 }
 
 inline float bits_float(unsigned bits) {
   float value;
-  memcpy(&value, &bits, sizeof value);
+  __builtin_memcpy(&value, &bits, sizeof value);
   return value;
 }
 
-inline unsigned from_lane(unsigned word, int lane) { return emulator::exchange(&word, 1)[lane * emulator::kOfferWords]; }
-
-inline void sync_warp() { from_lane(0, 0); }
+inline void sync_warp() { emulator::shuffle(0, 0); }
 inline void sync_named(int barrier, int threads) { emulator::named_barrier(barrier, threads, true); }
 inline void arrive_named(int barrier, int threads) { emulator::named_barrier(barrier, threads, false); }
-inline int uniform(int value) { return from_lane(value, 0); }
+inline int uniform(int value) { return emulator::shuffle(value, 0); }
 inline float shuffle_xor(float value, int mask) {
-  return bits_float(from_lane(float_bits(value), (thread_index() % kWarp) ^ mask));
+  return bits_float(emulator::shuffle(float_bits(value), (thread_index() % kWarp) ^ mask));
 }
 
 template <int Registers>
@@ -53,13 +56,13 @@ unsigned narrow_pair(float low, float high) {
   return round_bits(low, 16) >> 16 | round_bits(high, 16);
 }
 
-inline float flushed(float a) { return fpclassify(a) == FP_SUBNORMAL ? copysignf(0, a) : a; }
+inline float flushed(float a) { return fabsf(a) < 0x1p-126f ? copysignf(0, a) : a; }
 inline float flushing_exp2(float a) { return flushed(exp2f(a)); }
 inline float flushing_reciprocal(float a) { return flushed(1 / flushed(a)); }
 inline float approximate_reciprocal(float a) { return 1 / a; }
 inline float approximate_rsqrt(float a) { return 1 / sqrtf(a); }
-inline float max_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
-inline float min_keeping_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+inline float max_keeping_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+inline float min_keeping_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
 
 template <int Bytes>
 Packet<Bytes> load_global(const void* from, bool wanted) {
@@ -90,21 +93,13 @@ void start_copy(unsigned to, const char* from, bool wanted) { emulator::start_co
 
 template <int Team>
 void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
-  if (rank == 0) emulator::copy_async(to, from, bytes, barrier);
+  if (rank == 0) emulator::bulk_copy(to, from, bytes, barrier);
 }
 
 template <int Matrices, bool Transposed = false>
 Words<Matrices> load_matrices(unsigned row) {
-  const unsigned* rows = emulator::exchange(&row, 1);
-  const int lane = thread_index() % kWarp;
-  const auto element = [&](int matrix, int down, int across) -> unsigned {
-    unsigned short cell[8];
-    emulator::read_shared(cell, rows[(8 * matrix + (Transposed ? across : down)) * emulator::kOfferWords], sizeof cell);
-    return cell[Transposed ? down : across];
-  };
   Words<Matrices> words;
-  for (int i = 0; i < Matrices; ++i)
-    words.at[i] = element(i, lane / 4, lane % 4 * 2) | element(i, lane / 4, lane % 4 * 2 + 1) << 16;
+  emulator::load_matrices(words.at, Matrices, Transposed, row);
   return words;
 }
 
