@@ -8,8 +8,6 @@ from voxfuse.bench.problems import PROBLEMS
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem, WgradProblem
 from voxfuse.ir.region import Region
-from voxfuse.planner.conv.search import plan_region
-from voxfuse.planner.wgrad.search import plan_wgrad
 
 LAYER_PASSES = [(name, which) for name, layer in LAYERS.items() for which in layer.passes]
 
@@ -31,7 +29,3 @@ def problem_decisions(name, gpu):
         shapes = [tensor.shape for tensor in PROBLEMS[name].inputs()]
     with torch.no_grad():
         return decide(PROBLEMS[name].model(), [torch.empty(shape) for shape in shapes], gpu)
-
-
-def plan_of(problem, gpu):
-    return (plan_wgrad if isinstance(problem, WgradProblem) else plan_region)(problem, gpu)

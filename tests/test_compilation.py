@@ -3,13 +3,14 @@
 import re
 
 import pytest
-from plans import LAYER_PASSES, layer_problem, plan_of, problem_decisions
+from plans import LAYER_PASSES, layer_problem, problem_decisions
 from support import SCALED
 
 import voxfuse
 from voxfuse.bench.problems import CORE, PROBLEMS
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.ops.loader import program_of
+from voxfuse.ops.plans import best_plan
 from voxfuse.planner.arch import H100, WARPGROUP, describe_gpu
 from voxfuse.planner.cudnn_model import fallback_reason
 from voxfuse.runtime.nvrtc import compile_with_report
@@ -44,7 +45,7 @@ def test_problems_on_hopper(name):
 @pytest.mark.parametrize(("name", "which"), LAYER_PASSES)
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
-    plan = plan_of(problem, H100)
+    plan = best_plan(problem, H100)
     if fallback_reason(problem, plan.schedule.seconds, H100):
         pytest.skip("left to cuDNN")
     assert_compiles_cleanly(problem, plan, H100)
@@ -60,14 +61,14 @@ def test_other_gpus(name, capability):
         else:
             problems = [layer_problem(name, which, CHANNELS_LAST) for which in ("forward", "weight-gradient")]
     for problem in problems:
-        assert_compiles_cleanly(problem, plan_of(problem, gpu), gpu)
+        assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)
 
 
 @pytest.mark.parametrize("capability", [120, 121])
 def test_bulk_copies_need_no_system_call(capability):
     """The driver reserves about 3.5 GB of device memory for a module that imports one."""
     gpu, problem = describe_gpu(capability, 100), layer_problem("nnunet_32_32", "forward", CHANNELS_LAST)
-    plan = plan_of(problem, gpu)
+    plan = best_plan(problem, gpu)
     assert plan.kernel.packed_bytes, "only weights that a launch has packed arrive by a bulk copy"
     cubin, _ = compile_with_report(program_of(problem, plan).source, gpu.architecture)
     assert b"__cuda_syscall" not in cubin

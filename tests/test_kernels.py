@@ -15,8 +15,6 @@ from support import (
     seeds,
 )
 
-from voxfuse.codegen.conv import region_program
-from voxfuse.codegen.wgrad import wgrad_program
 from voxfuse.config import DTYPE_NAMES, EMULATED_GPU, gpu_of
 from voxfuse.graph.match.aten_ops import IN_PLANE
 from voxfuse.ir.layout import Layout
@@ -33,8 +31,8 @@ from voxfuse.ir.region import (
     Region,
 )
 from voxfuse.ops.loader import LoadedProgram
-from voxfuse.planner.conv import search
-from voxfuse.planner.wgrad import search as wgrad_search
+from voxfuse.planner.plan import all_plans, search_plan
+from voxfuse.runtime import emulator
 from voxfuse.runtime.headers import with_headers
 
 REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": torch.amin}
@@ -56,13 +54,13 @@ def with_random_index(random, problem):
 
 def run_random_plan(random, problem, input, weight, operands, further=()):
     gpu = random_gpu(random, input.device)
-    plan = random.choice([*search.candidates(problem, gpu), search.plan_region(problem, gpu)])
+    plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
     outputs = [
         torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=input.device)
         for output, layout in zip(problem.region.outputs, problem.outputs, strict=True)
     ]
-    program = LoadedProgram(region_program(problem, plan, layout_of(weight)), input.device)
+    program = LoadedProgram(problem, plan, input.device, layout_of(weight))
     program(input, weight, *operands, *(output.fill_(torch.nan) for output in outputs), *further)
     return outputs
 
@@ -89,23 +87,23 @@ def test_convolution(device, seed):
     assert relative_error(output, exact_convolution(convolution, input, weight, size)) < TOLERANCES[precision]
 
 
-def test_the_emulator_catches_a_missing_proxy_fence():
+def test_the_emulator_catches_a_missing_proxy_fence(monkeypatch):
     """With little shared memory the weights are streamed: bulk copies refill the stages that ldmatrix has read."""
     input, weight, output = torch.randn(1, 64, 3, 8, 8), torch.randn(8, 64, 3, 3, 3), torch.empty(1, 8, 1, 6, 6)
     convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1)
     problem = RegionProblem(Region.plain(convolution, "float32", DEFAULT_ORDER), layout_of(input), (), (1, 6, 6), True)
-    plan = search.plan_region(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
+    plan = search_plan(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
     assert not plan.kernel.resident_weights
-    program = region_program(problem, plan, layout_of(weight))
-    LoadedProgram(program, input.device)(input, weight, output)
+    LoadedProgram(problem, plan, input.device)(input, weight, output)
     assert relative_error(output, torch.conv3d(input.double(), weight.double())) < TOLERANCES["tf32"]
 
-    # The emulator includes common.cuh itself, ahead of this source.
-    common = with_headers('#include "common.cuh"\n')
-    source = with_headers(program.source).replace(common, "")
-    unfenced = source.replace("if constexpr (FencesReads) fence_async_proxy();", "")
+    def without_the_fence(source):
+        return with_headers(source).replace("if constexpr (FencesReads) fence_async_proxy();", "")
+
+    monkeypatch.setattr(emulator, "with_headers", without_the_fence)
+    monkeypatch.setattr(emulator, "_kernels", emulator._kernels.__wrapped__)
     with pytest.raises(RuntimeError, match="since its last proxy fence"):
-        LoadedProgram(replace(program, source=unfenced), input.device)(input, weight, output)
+        LoadedProgram(problem, plan, input.device)(input, weight, output)
 
 
 def reduce_exactly(values, output):
@@ -169,9 +167,9 @@ def test_epilogue_ports(device, seed):
 
 def random_gradient_program(random, problem, weight):
     gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
-    plan = random.choice([*wgrad_search.candidates(problem, gpu), wgrad_search.plan_wgrad(problem, gpu)])
+    plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
-    return LoadedProgram(wgrad_program(problem, plan, layout_of(weight)), weight.device)
+    return LoadedProgram(problem, plan, weight.device, layout_of(weight))
 
 
 @seeds(on_emulator=15, on_gpu=200)

@@ -20,8 +20,7 @@ from voxfuse.config import gpu_of
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.ops.loader import LoadedProgram, program_of
-from voxfuse.planner.conv import search
-from voxfuse.planner.wgrad import search as wgrad_search
+from voxfuse.planner.plan import all_plans
 from voxfuse.runtime.nvrtc import cubin_of
 from voxfuse.testing import timing
 
@@ -39,8 +38,7 @@ def problems(gpu):
 
 def plans(problem, gpu):
     """Those that the model likes best, and some that it puts within twice their time."""
-    candidates = (wgrad_search if isinstance(problem, WgradProblem) else search).candidates(problem, gpu)
-    ranked = sorted(candidates, key=lambda plan: plan.schedule.seconds)
+    ranked = sorted(all_plans(problem, gpu), key=lambda plan: plan.schedule.seconds)
     near = [plan for plan in ranked[BEST_PLANS:] if plan.schedule.seconds < 2 * ranked[0].schedule.seconds]
     return ranked[:BEST_PLANS] + Random(0).sample(near, min(len(near), FURTHER_PLANS))
 
@@ -63,10 +61,11 @@ def main(path):
     gpu, timings = gpu_of(device), []
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
         for problem in track(problems(gpu), "Timing"):
-            programs = {plan.kernel: program_of(problem, plan) for plan in plans(problem, gpu)}
-            list(compilers.map(partial(cubin_of, architecture=gpu.architecture), (p.source for p in programs.values())))
+            chosen = plans(problem, gpu)
+            sources = [program_of(problem, plan).source for plan in chosen]
+            list(compilers.map(partial(cubin_of, architecture=gpu.architecture), sources))
             tensors = random_tensors(problem, device)
-            calls = {kernel: partial(LoadedProgram(program, device), *tensors) for kernel, program in programs.items()}
+            calls = {plan.kernel: partial(LoadedProgram(problem, plan, device), *tensors) for plan in chosen}
             timings.append((problem, {kernel: timing.cost_of(call).milliseconds for kernel, call in calls.items()}))
     Path(path).write_bytes(pickle.dumps((gpu, timings)))
 

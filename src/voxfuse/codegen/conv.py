@@ -11,7 +11,7 @@ from voxfuse.ir.region import Output
 from voxfuse.planner.arch import WARPGROUP
 from voxfuse.planner.conv.epilogue import Port
 from voxfuse.planner.conv.kernel import ConvKernel
-from voxfuse.planner.conv.search import ConvPlan
+from voxfuse.planner.plan import Plan
 from voxfuse.planner.tile import CELL_BYTES, ceil_div
 from voxfuse.runtime.launch import Launch
 
@@ -87,7 +87,7 @@ def _config(kernel: ConvKernel) -> str:
     return struct("Config", members)
 
 
-def region_program(problem: RegionProblem, plan: ConvPlan, weight: Layout, name: str = "region") -> Program:
+def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, name: str = "region") -> Program:
     """The caller's tensors are the input, the weight, the operands, the outputs and the rest of the prologue's."""
     kernel, schedule = plan.kernel, plan.schedule
     consumers, outputs = kernel.arrangement.consumers, kernel.region.outputs

@@ -7,12 +7,13 @@ from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.planner.arch import WARPGROUP
+from voxfuse.planner.plan import Plan
 from voxfuse.planner.tile import ceil_div
-from voxfuse.planner.wgrad.search import WgradPlan
+from voxfuse.planner.wgrad.kernel import WgradKernel
 from voxfuse.runtime.launch import Launch
 
 
-def wgrad_program(problem: WgradProblem, plan: WgradPlan, weight: Layout) -> Program:
+def wgrad_program(problem: WgradProblem, plan: Plan[WgradKernel], weight: Layout) -> Program:
     """The caller's tensors are the input, the weight's gradient, the output's and the rest of the prologue's."""
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
     sharing, weights = kernel.sharing, prod(convolution.weight_shape)

@@ -15,8 +15,10 @@ from voxfuse.export.sizes import size_text
 from voxfuse.graph.match.nodes import product, shape, value
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
+from voxfuse.ops.plans import best_plan
 from voxfuse.planner.arch import H100, WARPGROUP, describe_gpu
-from voxfuse.planner.conv.search import ConvPlan, plan_region
+from voxfuse.planner.conv.kernel import ConvKernel
+from voxfuse.planner.plan import Plan
 from voxfuse.runtime.launch import Launch
 
 # Every other GPU gets one plan, for the least shared memory of any.
@@ -40,7 +42,7 @@ def _linear(at_zero: int, at_one: int) -> str:
     )
 
 
-def _host_function(program: Program, empty: Program, single: Program, plan: ConvPlan, samples: str) -> str:
+def _host_function(program: Program, empty: Program, single: Program, plan: Plan[ConvKernel], samples: str) -> str:
     """`data` starts with the workspace. What grows with the batch is read off the programs for 0 and 1 samples."""
     scratch = [
         f"data[0] + {_linear(*pair)}" for pair in zip(empty.scratch_offsets, single.scratch_offsets, strict=True)
@@ -66,7 +68,7 @@ def _host_function(program: Program, empty: Program, single: Program, plan: Conv
 def region_step(name: str, problem: RegionProblem, weight: Layout, samples: str) -> RegionStep:
     sources, workspaces = [], []
     for gpu in (H100, _PORTABLE):
-        plan = plan_region(problem, gpu)
+        plan = best_plan(problem, gpu)
         resized = [replace(problem, input=replace(problem.input, shape=(n, *problem.input.shape[1:]))) for n in (0, 1)]
         program, empty, single = (region_program(each, plan, weight, name) for each in (problem, *resized))
         host = translation_unit(name, ["export/launch"], [_host_function(program, empty, single, plan, samples)])

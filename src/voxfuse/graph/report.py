@@ -1,11 +1,11 @@
 """What the compiler decided about each convolution, and how to say it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from voxfuse.ir.problem import RegionProblem, WgradProblem
 from voxfuse.ir.region import Output
-from voxfuse.planner.conv.search import ConvPlan
-from voxfuse.planner.wgrad.search import WgradPlan
+from voxfuse.planner.plan import Plan
 
 
 def _describe(output: Output, shape: tuple[int, ...]) -> str:
@@ -19,7 +19,7 @@ def _describe(output: Output, shape: tuple[int, ...]) -> str:
 class Decision:
     title: str
     fallback: str | None = None
-    plan: ConvPlan | WgradPlan | None = None
+    plan: Plan[Any] | None = None
     problem: RegionProblem | WgradProblem | None = None
     read_through: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()

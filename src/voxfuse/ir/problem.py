@@ -32,8 +32,12 @@ class RegionProblem:
     allow_tf32: bool
 
     @property
+    def convolution(self) -> Convolution:
+        return self.region.convolution
+
+    @property
     def terms(self) -> int:
-        return _tf32_terms(self.region.convolution, self.input, self.allow_tf32)
+        return _tf32_terms(self.convolution, self.input, self.allow_tf32)
 
     @property
     def samples(self) -> int:
@@ -101,6 +105,9 @@ class WgradProblem:
     @property
     def bytes(self) -> int:
         return self.input.bytes + self.gradient.bytes
+
+
+Problem = RegionProblem | WgradProblem
 
 
 @dataclass(frozen=True)

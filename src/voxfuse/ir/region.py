@@ -102,7 +102,7 @@ class Convolution:
         return ", ".join(parts + [f"{self.groups} groups"] * (self.groups > 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Expr:
     """One value of a prologue or an epilogue, at every position. `inputs` are earlier steps.
 
@@ -117,6 +117,17 @@ class Expr:
     inputs: tuple[int, ...] = ()
     constant: float = 0.0
     reduction: str = ""
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        """Plans are memoised by equality, so constants compare as text: -0.0 differs from 0.0, and NaN equals NaN."""
+        return self.operation, self.inputs, repr(float(self.constant)), self.reduction
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
 
 @dataclass(frozen=True)

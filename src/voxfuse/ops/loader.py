@@ -1,34 +1,41 @@
 """Runs a problem on tensors. What depends only on their layouts is done once, and a later call fills in addresses."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Hashable
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
+from voxfuse._compat.eager import current_cuda_device, empty_strided_cuda
 from voxfuse.codegen.conv import region_program
 from voxfuse.codegen.program import FIRST_SCRATCH, TENSOR_WORDS, Program
 from voxfuse.codegen.wgrad import wgrad_program
 from voxfuse.config import gpu_of, is_deterministic
 from voxfuse.ir.layout import Layout
-from voxfuse.ir.problem import RegionProblem, WgradProblem
+from voxfuse.ir.problem import Problem, RegionProblem, WgradProblem
 from voxfuse.ir.region import DEFAULT_ORDER
-from voxfuse.planner.conv.search import plan_region
+from voxfuse.ops.plans import LayerPlans
 from voxfuse.planner.cudnn_model import fallback_reason
-from voxfuse.planner.wgrad.search import plan_wgrad
+from voxfuse.planner.plan import Plan, read_config
 from voxfuse.runtime import cuda, emulator
 
-# Each new size of a layer gets its own best kernel up to this many. Then sizes share the ones that are compiled.
-_KERNELS_BEFORE_REUSE = 3
-_compiled: defaultdict[tuple[Hashable, torch.device], set[Any]] = defaultdict(set)
+
+def program_of(problem: Problem, plan: Plan[Any], weight: Layout | None = None) -> Program:
+    """Generates the program. The weight is dense unless it is given, and the source is the same for any."""
+    weight = weight or Layout.dense(problem.convolution.weight_shape, DEFAULT_ORDER, problem.input.dtype)
+    if isinstance(problem, WgradProblem):
+        return wgrad_program(problem, plan, weight)
+    return region_program(problem, plan, weight)
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.program, self._device, self._index = program, device, device.index if device.type == "cuda" else None
+    """A plan's kernels, compiled and loaded on a device. Calling it with the problem's tensors launches them."""
+
+    def __init__(self, problem: Problem, plan: Plan[Any], device: torch.device, weight: Layout | None = None) -> None:
+        self.problem, self.plan = problem, plan
+        self.program = program = program_of(problem, plan, weight)
+        self._device, self._index = device, device.index if device.type == "cuda" else None
         self._workspace = (program.workspace_bytes,), (1,), torch.uint8
         if device.type == "cpu":
             self._launcher = emulator.load(program.source, program.launches)
@@ -44,9 +51,9 @@ class LoadedProgram:
         )
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if self._index is not None and self._index == torch._C._cuda_getDevice():
+        if self._index is not None and self._index == current_cuda_device():
             # As Inductor's graphs do. The dispatcher would take longer than the allocator.
-            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+            return empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
     def __call__(self, *tensors: torch.Tensor) -> None:
@@ -62,35 +69,37 @@ class LoadedProgram:
         self._launcher(words, tensors)
 
 
-def program_of(problem: RegionProblem | WgradProblem, plan: Any) -> Program:
-    """For a dense weight. The source is the same for any."""
-    if isinstance(problem, WgradProblem):
-        convolution, program = problem.convolution, partial(wgrad_program, problem)
-    else:
-        convolution, program = problem.region.convolution, partial(region_program, problem)
-    return program(plan, Layout.dense(convolution.weight_shape, DEFAULT_ORDER, problem.input.dtype))
+@lru_cache(maxsize=4096)
+def _layer_plans(layer: Hashable, plan_text: str) -> LayerPlans:
+    return LayerPlans(read_config(plan_text))
 
 
-def _reusable(kernels: set[Any]) -> frozenset[Any]:
-    # Reuse makes the order of a sum depend on the calls that came before.
-    return frozenset(() if is_deterministic() or len(kernels) < _KERNELS_BEFORE_REUSE else kernels)
-
-
-def load_region(problem: RegionProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
-    """None if PyTorch should be faster. Call the result with the tensors of `region_program`."""
-    kernels, target = _compiled[problem.region, device], gpu_of(device)
-    plan = plan_region(problem, target, _reusable(kernels))
-    if not forced and fallback_reason(problem, plan.schedule.seconds, target):
+def _load(
+    problem: Problem, layer: Hashable, weight: Layout, device: torch.device, forced: bool, plan_text: str
+) -> LoadedProgram | None:
+    gpu = gpu_of(device)
+    plans = _layer_plans((layer, problem.input.dtype, problem.terms, gpu), plan_text)
+    plan = plans.choose(problem, gpu, is_deterministic())
+    if not forced and fallback_reason(problem, plan.schedule.seconds, gpu):
         return None
-    kernels.add(plan.kernel)
-    return LoadedProgram(region_program(problem, plan, weight), device)
+    return LoadedProgram(problem, plan, device, weight)
 
 
-def load_wgrad(problem: WgradProblem, weight: Layout, device: torch.device, forced: bool) -> LoadedProgram | None:
-    """None if PyTorch should be faster. Call the result with the tensors of `gradient_program`."""
-    kernels, target = _compiled[(problem.convolution, problem.input.prologue), device], gpu_of(device)
-    plan = plan_wgrad(problem, target, _reusable(kernels))
-    if not forced and fallback_reason(problem, plan.schedule.seconds, target):
-        return None
-    kernels.add(plan.kernel)
-    return LoadedProgram(wgrad_program(problem, plan, weight), device)
+def load_region(
+    problem: RegionProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
+) -> LoadedProgram | None:
+    """Returns None if PyTorch should be faster. `plan_text` is the config of a plan that was chosen ahead of time.
+
+    Call the result with the input, the weight, the operands, the outputs and the rest of the prologue's tensors.
+    """
+    return _load(problem, problem.region, weight, device, forced, plan_text)
+
+
+def load_wgrad(
+    problem: WgradProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
+) -> LoadedProgram | None:
+    """Returns None if PyTorch should be faster. `plan_text` is the config of a plan that was chosen ahead of time.
+
+    Call the result with the input, the weight's gradient, the output's gradient and the rest of the prologue's tensors.
+    """
+    return _load(problem, (problem.convolution, problem.input.prologue), weight, device, forced, plan_text)

@@ -1,4 +1,7 @@
-"""Compiled code on disk. An entry ends with its own digest and appears by rename, so none is trusted half written."""
+"""Keeps compiled code and plans on disk.
+
+An entry ends with its own digest and appears by a rename, so none is trusted half written, and any may be deleted.
+"""
 
 import os
 import tempfile
@@ -21,9 +24,20 @@ def _temporary_folder(unwritable: Path) -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="voxfuse-")
 
 
-def _is_whole(entry: Path) -> bool:
-    content = entry.read_bytes() if os.access(entry, os.R_OK) else b""
-    return sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+def _entry(key: tuple[str, ...], suffix: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "voxfuse"
+    folder = Path(os.environ.get("VOXFUSE_CACHE_DIR") or default).expanduser()
+    return folder / (sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
+
+
+def _content(entry: Path) -> bytes | None:
+    """Returns None if the entry is missing, unreadable or cut short."""
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    return content if sha256(content).digest() == digest else None
 
 
 def _publish(entry: Path, content: bytes) -> Path:
@@ -33,15 +47,22 @@ def _publish(entry: Path, content: bytes) -> Path:
     return Path(partial.name).replace(entry)
 
 
-def cached_file(key: tuple[str, ...], suffix: str, build: Callable[[], bytes]) -> Path:
-    """The file that holds build()'s ELF image. Loaders ignore the digest behind it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "voxfuse"
-    folder = Path(os.environ.get("VOXFUSE_CACHE_DIR") or default).expanduser()
-    entry = folder / (sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
-    if _is_whole(entry):
-        return entry
-    content = build()
+def _store(entry: Path, content: bytes) -> Path:
     try:
         return _publish(entry, content)
     except OSError:
-        return _publish(Path(_temporary_folder(folder).name) / entry.name, content)
+        return _publish(Path(_temporary_folder(entry.parent).name) / entry.name, content)
+
+
+def cached_file(key: tuple[str, ...], suffix: str, build: Callable[[], bytes]) -> Path:
+    """Returns a file that starts with what `build` returns. A loader of ELF images ignores the digest behind that."""
+    entry = _entry(key, suffix)
+    return _store(entry, build()) if _content(entry) is None else entry
+
+
+def cached_bytes(key: tuple[str, ...], suffix: str, build: Callable[[], bytes]) -> bytes:
+    """Returns what `build` returns, and calls it only if the cache has no whole entry for the key."""
+    entry = _entry(key, suffix)
+    if (content := _content(entry)) is None:
+        _store(entry, content := build())
+    return content

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from voxfuse._compat.eager import current_raw_stream
 from voxfuse.runtime.launch import Launch, Launcher
 from voxfuse.runtime.nvrtc import checked, cubin_of
 
@@ -60,7 +61,7 @@ def load(source: str, launches: Sequence[Launch], architecture: str, device: int
         if int(checked(current_context())) != context:
             with bound(device):
                 return launcher(words, tensors)
-        stream, parameters = stream_at(torch._C._cuda_getCurrentRawStream(device)), array("Q", words.buffer_info()[:1])
+        stream, parameters = stream_at(current_raw_stream(device)), array("Q", words.buffer_info()[:1])
         for call in calls:
             if (reply := launch(*call, stream, parameters.buffer_info()[0], 0))[0]:
                 checked(reply)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from voxfuse._compat.eager import current_raw_stream
 from voxfuse.runtime.cuda import bound, driver_api
 from voxfuse.runtime.nvrtc import checked
 
@@ -23,7 +24,7 @@ def private_stream(device: int) -> torch.cuda.Stream:
 def _launch(executable: Any, device: int) -> None:
     driver = driver_api()
     with bound(device):
-        checked(driver.cuGraphLaunch(executable, driver.CUstream(torch._C._cuda_getCurrentRawStream(device))))
+        checked(driver.cuGraphLaunch(executable, driver.CUstream(current_raw_stream(device))))
 
 
 class Capture:

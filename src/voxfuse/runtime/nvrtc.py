@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from voxfuse.runtime.cache import cached_file
+from voxfuse.runtime.cache import cached_bytes
 from voxfuse.runtime.headers import with_headers
 
 
@@ -52,4 +52,4 @@ def compile_with_report(source: str, architecture: str) -> tuple[bytes, str]:
 
 def cubin_of(source: str, architecture: str) -> bytes:
     key = (with_headers(source), _library()[1], *_options(architecture))
-    return cached_file(key, ".cubin", lambda: compile_with_report(source, architecture)[0]).read_bytes()
+    return cached_bytes(key, ".cubin", lambda: compile_with_report(source, architecture)[0])

@@ -1,16 +1,16 @@
 """Lists the kernels that can compute a weight gradient, and picks the one with the lowest estimate."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import replace
+from itertools import compress
 from itertools import product as combinations
 from math import gcd, inf, prod
+from typing import Any, NamedTuple
 
 from voxfuse.ir.problem import Schedule, WgradProblem
 from voxfuse.ir.region import Triple
 from voxfuse.planner import cost
 from voxfuse.planner.arch import Gpu
-from voxfuse.planner.conv.search import seconds_with_reuse
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
     BUNDLE_WIDTHS,
@@ -40,10 +40,28 @@ _PAIRS_SEARCHED = 4
 TilePair = tuple[int, Tile, Tile]  # the bundled groups, and the tiles of the input and the gradient
 
 
-@dataclass(frozen=True)
-class WgradPlan:
+class Candidate(NamedTuple):
     kernel: WgradKernel
     schedule: Schedule
+
+
+class Choices(NamedTuple):
+    """What the search decides about a wgrad kernel. Flags are 0 or 1, so that all of it is whole numbers."""
+
+    im2col_depth: int
+    im2col_rows: int
+    im2col_columns: int
+    merged_groups: int
+    shifts_gradient: int
+    input_chunks: int
+    gradient_chunks: int
+    tile_planes: int
+    tile_rows: int
+    tile_columns: int
+    wgmma: int
+    consumers: int
+    m_warps: int
+    producer_registers: int
 
 
 def _for_transposed_reads(tile: Tile) -> Tile:
@@ -51,34 +69,44 @@ def _for_transposed_reads(tile: Tile) -> Tile:
     return replace(tile, load_lanes=gcd(tile.load_lanes, 2), skew=4) if tile.element == "float32" else tile
 
 
-def _row_choices(rows: Axis, edge: str) -> Iterator[tuple[Axis, Axis]]:
-    """For the input and for the gradient. Row taps shift one or the other."""
-    yield rows, Axis()
-    if rows.kernel > 1 and rows.stride == rows.dilation == 1 and not rows.gathered and edge == "Zeros":
-        yield Axis(), replace(rows, transposed=True)
+_PairChoice = tuple[tuple[bool, bool, bool], int, bool, int, int]  # These are the first seven fields of `Choices`.
 
 
-def _tile_pairs(problem: WgradProblem, last_resort: bool) -> Iterator[TilePair]:
-    convolution, element, common = problem.convolution, problem.input.element_bytes, (problem.terms, problem.index)
-    gatherings = [(rows and columns, rows, columns) for rows, columns in gather_choices(convolution)]
+def _pair_choices(problem: WgradProblem, last_resort: bool) -> Iterator[_PairChoice]:
+    c, element = problem.convolution, problem.input.element_bytes
+    gatherings = [(rows and columns, rows, columns) for rows, columns in gather_choices(c)]
+    # Row taps can shift the gradient in place of the input, which makes N wider.
+    can_shift = c.kernel[1] > 1 and c.stride[1] == c.dilation[1] == 1 and problem.input.prologue.edges[1] == "Zeros"
     for gathered, bundled in combinations(
-        [(True,) * 3] if last_resort else gatherings, bundle_choices(convolution, BUNDLE_WIDTHS[:2])
+        [(True, True, True)] if last_resort else gatherings, bundle_choices(c, BUNDLE_WIDTHS[:2])
     ):
-        planes, rows, columns = axes_of(convolution, gathered)
-        inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs
-        cells = ceil_div(prod(axis.gathered_taps for axis in (planes, rows, columns)) * inputs * element, CELL_BYTES)
-        for (input_rows, gradient_rows), chunks, channels in combinations(
-            _row_choices(rows, problem.input.prologue.edges[1]),
+        cells = ceil_div(prod(compress(c.kernel, gathered)) * bundled * c.group_inputs * element, CELL_BYTES)
+        for shifts_gradient, chunks, channels in combinations(
+            [False, True] if can_shift and not gathered[1] else [False],
             even_shares(cells, (2, 4, 8)),
-            even_shares(outputs, (16, 32, 64, 128), 8),
+            even_shares(bundled * c.group_outputs, (16, 32, 64, 128), 8),
         ):
-            tile = tile_over(problem.input, (planes, input_rows, columns), inputs, chunks, *common)
-            gradient = tile_over(
-                problem.gradient, (Axis(), gradient_rows, Axis()), outputs, channels * element // CELL_BYTES, *common
-            )
-            if column_tiles(gradient) <= _MOST_COLUMN_TILES:
-                gradient = replace(gradient, chunks_in_rows=gradient_rows.kernel > 1)
-                yield bundled, _for_transposed_reads(tile), _for_transposed_reads(gradient)
+            if channels * (c.kernel[1] if shifts_gradient else 1) <= 8 * _MOST_COLUMN_TILES:
+                yield gathered, bundled, shifts_gradient, chunks, channels * element // CELL_BYTES
+
+
+def _tile_pair(problem: WgradProblem, choice: _PairChoice) -> TilePair:
+    c, common = problem.convolution, (problem.terms, problem.index)
+    gathered, bundled, shifts_gradient, chunks, gradient_chunks = choice
+    planes, rows, columns = axes_of(c, gathered)
+    input_rows, gradient_rows = (Axis(), replace(rows, transposed=True)) if shifts_gradient else (rows, Axis())
+    tile = tile_over(problem.input, (planes, input_rows, columns), bundled * c.group_inputs, chunks, *common)
+    axes = Axis(), gradient_rows, Axis()
+    gradient = tile_over(problem.gradient, axes, bundled * c.group_outputs, gradient_chunks, *common)
+    return (
+        bundled,
+        _for_transposed_reads(tile),
+        _for_transposed_reads(replace(gradient, chunks_in_rows=shifts_gradient)),
+    )
+
+
+def _tile_pairs(problem: WgradProblem, last_resort: bool) -> list[TilePair]:
+    return [_tile_pair(problem, choice) for choice in _pair_choices(problem, last_resort)]
 
 
 def _sharings(tile: Tile, gradient: Tile, gpu: Gpu) -> Iterator[Sharing]:
@@ -112,43 +140,75 @@ def _loading(tile: Tile, gradient: Tile, stages: int, registers: int) -> tuple[i
     return teams, tile.batched(teams, registers), gradient.batched(teams, registers)
 
 
-def _plans(problem: WgradProblem, gpu: Gpu, pairs: Iterable[TilePair], bricks: Sequence[Triple]) -> Iterator[WgradPlan]:
-    for bundled, *unsized in pairs:
-        sharings = list(_sharings(unsized[0], unsized[1], gpu))
-        for planes, rows, columns in bricks:
-            tile, gradient = (replace(t, site_planes=planes, site_rows=rows, site_columns=columns) for t in unsized)
-            stages = stage_count(gpu.shared_bytes - BARRIER_BYTES, tile.bytes + gradient.bytes)
-            if stages < 2:
-                continue
-            loadings = {
-                loader: _loading(tile, gradient, stages, loader) for loader in {s.registers.loader for s in sharings}
-            }
-            for sharing in sharings:
-                loading = loadings[sharing.registers.loader]
-                if loading and steps(tile) % (sharing.site_warps * sharing.step_batch) == 0:
-                    teams, *sides = loading
-                    kernel = WgradKernel(problem.convolution, sides[0], sides[1], bundled, sharing, stages, teams)
-                    yield WgradPlan(kernel, cost.wgrad_schedule(problem, gpu, kernel))
+def _fitting(
+    problem: WgradProblem, gpu: Gpu, pair: TilePair, sharings: Sequence[Sharing], bricks: Sequence[Triple]
+) -> Iterator[Candidate]:
+    bundled, *unsized = pair
+    for planes, rows, columns in bricks if sharings else ():
+        tile, gradient = (replace(t, site_planes=planes, site_rows=rows, site_columns=columns) for t in unsized)
+        stages = stage_count(gpu.shared_bytes - BARRIER_BYTES, tile.bytes + gradient.bytes)
+        if stages < 2:
+            continue
+        loadings = {
+            loader: _loading(tile, gradient, stages, loader) for loader in {s.registers.loader for s in sharings}
+        }
+        for sharing in sharings:
+            loading = loadings[sharing.registers.loader]
+            if loading and steps(tile) % (sharing.site_warps * sharing.step_batch) == 0:
+                teams, *sides = loading
+                kernel = WgradKernel(problem.convolution, sides[0], sides[1], bundled, sharing, stages, teams)
+                yield Candidate(kernel, cost.wgrad_schedule(problem, gpu, kernel))
 
 
-def candidates(problem: WgradProblem, gpu: Gpu) -> Iterator[WgradPlan]:
-    return _plans(problem, gpu, _tile_pairs(problem, last_resort=False), _BRICKS)
+def _tilings(
+    problem: WgradProblem, gpu: Gpu, pairs: Iterable[TilePair], bricks: Sequence[Triple]
+) -> Iterator[Candidate]:
+    for pair in pairs:
+        yield from _fitting(problem, gpu, pair, list(_sharings(pair[1], pair[2], gpu)), bricks)
 
 
-def plan_wgrad(problem: WgradProblem, gpu: Gpu, compiled: frozenset[WgradKernel] = frozenset()) -> WgradPlan:
-    """As `plan_region` does."""
-    return _search(problem, gpu, compiled)
+def candidates(problem: WgradProblem, gpu: Gpu) -> Iterator[Candidate]:
+    """Yields every kernel that should fit in registers and shared memory."""
+    return _tilings(problem, gpu, _tile_pairs(problem, last_resort=False), _BRICKS)
 
 
-@lru_cache(maxsize=1024)
-def _search(problem: WgradProblem, gpu: Gpu, compiled: frozenset[WgradKernel]) -> WgradPlan:
-    """Gathering every tap is the last resort, and fits any convolution."""
-    seconds = partial(seconds_with_reuse, compiled)
+def best(problem: WgradProblem, gpu: Gpu) -> Candidate:
+    """Returns the kernel with the lowest estimate. The last resort is im2col on every axis, which fits any filter."""
 
     def trial(pair: TilePair) -> float:
-        return min(map(seconds, _plans(problem, gpu, [pair], _TRIAL_BRICKS)), default=inf)
+        return min((each.schedule.seconds for each in _tilings(problem, gpu, [pair], _TRIAL_BRICKS)), default=inf)
 
-    pairs = list(_tile_pairs(problem, last_resort=False))
-    promising = pairs if compiled else sorted(pairs, key=trial)[:_PAIRS_SEARCHED]
-    best = min(_plans(problem, gpu, promising, _BRICKS), key=seconds, default=None)
-    return best or min(_plans(problem, gpu, _tile_pairs(problem, last_resort=True), _BRICKS), key=seconds)
+    promising = sorted(_tile_pairs(problem, last_resort=False), key=trial)[:_PAIRS_SEARCHED]
+    found = list(_tilings(problem, gpu, promising, _BRICKS))
+    found = found or list(_tilings(problem, gpu, _tile_pairs(problem, last_resort=True), _BRICKS))
+    return min(found, key=lambda each: each.schedule.seconds)
+
+
+def _sharing_choice(sharing: Sharing) -> tuple[int, ...]:
+    return sharing.main_loop == "wgmma", sharing.consumers, sharing.unit_warps, sharing.registers.loader
+
+
+def choices_of(kernel: WgradKernel) -> Choices:
+    tile, gradient = kernel.input, kernel.gradient
+    gathered = tile.planes.gathered, tile.rows.gathered, tile.columns.gathered
+    pair = *gathered, kernel.bundled_groups, gradient.chunks_in_rows, tile.chunks, gradient.chunks
+    brick = tile.site_planes, tile.site_rows, tile.site_columns
+    return Choices._make((*pair, *brick, *_sharing_choice(kernel.sharing)))
+
+
+def rebuild(problem: WgradProblem, gpu: Gpu, choices: Choices) -> Candidate | None:
+    """Returns the kernel that these choices give, after all the checks that the search makes of a kernel."""
+    depth, rows, columns, bundled, shifts_gradient, chunks, gradient_chunks, *rest = choices
+    choice = (bool(depth), bool(rows), bool(columns)), bundled, bool(shifts_gradient), chunks, gradient_chunks
+    if not any(choice in _pair_choices(problem, last_resort) for last_resort in (False, True)):
+        return None
+    pair, bricks = _tile_pair(problem, choice), [brick for brick in _BRICKS if list(brick) == rest[:3]]
+    sharings = [each for each in _sharings(pair[1], pair[2], gpu) if list(_sharing_choice(each)) == rest[3:]]
+    return next(_fitting(problem, gpu, pair, sharings, bricks), None)
+
+
+def plan_wgrad(problem: WgradProblem, gpu: Gpu) -> Any:
+    """This is the former name of `voxfuse.ops.plans.best_plan`, which the graph's passes still call."""
+    from voxfuse.ops.plans import best_plan
+
+    return best_plan(problem, gpu)
