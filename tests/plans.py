@@ -2,7 +2,7 @@
 
 import torch
 
-from voxfuse.api import decide
+from voxfuse.api.explain import decide
 from voxfuse.bench.layers import LAYERS
 from voxfuse.bench.problems import PROBLEMS
 from voxfuse.ir.layout import Layout

@@ -4,14 +4,18 @@ import copy
 import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import voxfuse
-from voxfuse.backend.inductor import compile_with_inductor
+from voxfuse import backend
+from voxfuse._compat.patches import mark_backend
+from voxfuse.api import entry
+from voxfuse.api.compilers import compiler_with
+from voxfuse.backend.inductor import InductorCompiler
 from voxfuse.bench.problems import PROBLEMS
-from voxfuse.config import CompileSettings
 from voxfuse.ir.region import Convolution
 from voxfuse.testing.accuracy import gradients, tensors_in, widened
 
@@ -61,10 +65,15 @@ def use_precision(precision):
 
 
 def through_inductor(model):
-    """On a CPU the backend leaves Inductor out, since it would need seconds for each graph."""
-    return torch.compile(
-        model, backend=lambda graph, inputs: compile_with_inductor(graph, inputs, CompileSettings.current())
-    )
+    """`optimize`, but with Inductor on a CPU too. There it is left out, since it needs seconds for each graph."""
+
+    @mark_backend
+    def with_inductor(module, inputs):
+        with patch.object(backend, "_compiler_for", lambda _, settings: InductorCompiler(settings)):
+            return backend.compile_graph(module, inputs)
+
+    entry.install(model, compiler_with(with_inductor, dynamic=None))
+    return model
 
 
 def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, compiler=voxfuse.optimize):

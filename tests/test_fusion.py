@@ -11,7 +11,7 @@ from support import assert_matches_float64, seeds, through_inductor
 from torch import nn
 
 import voxfuse
-from voxfuse.api import decide
+from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
 from voxfuse.planner.arch import H100
 from voxfuse.testing.accuracy import randomise

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import voxfuse
-from voxfuse.api import decide
+from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
 from voxfuse.graph import pipeline
 from voxfuse.planner.arch import H100

@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional as F
 
 import voxfuse
-from voxfuse.api import decide
+from voxfuse.api.explain import decide
 from voxfuse.bench.layers import LAYERS, LayerPass, on_voxfuse
 from voxfuse.config import gpu_of
 from voxfuse.export.writer import PRECISIONS, export_text

@@ -1,7 +1,9 @@
 """Fused CUDA kernels for 3D-convolution models in PyTorch."""
 
 from voxfuse import functional, nn
-from voxfuse.api import explain, optimize
+from voxfuse.api import optimize, restore
+from voxfuse.api.explain import explain
 from voxfuse.config import emulate, strict
+from voxfuse.ops.watching import watch
 
-__all__ = ["emulate", "explain", "functional", "nn", "optimize", "strict"]
+__all__ = ["emulate", "explain", "functional", "nn", "optimize", "restore", "strict", "watch"]

@@ -1,6 +1,7 @@
 """The switches that decide where a convolution runs, and at what precision."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -135,3 +136,27 @@ class CompileSettings(NamedTuple):
     def forces(self, device: torch.device) -> bool:
         """Returns whether our kernels must run even where cuDNN should be faster."""
         return self.strict or (self.emulate and device.type == "cpu" and not self.assumed_gpu)
+
+
+# The compute capability and the multiprocessors of the GPUs that `explain` can plan for by name.
+_NAMED_GPUS = {
+    "A100": (80, 108),
+    "RTX 3090": (86, 82),
+    "RTX 4090": (89, 128),
+    "H100": (90, 132),
+    "H200": (90, 132),
+    "B200": (100, 148),
+    "RTX 5090": (120, 170),
+}
+
+
+def gpu_named(name: str) -> Gpu:
+    """Case, spaces and the letters RTX do not matter."""
+
+    def key(text: object) -> str:
+        return re.sub(r"RTX|[\s_-]", "", str(text).upper())
+
+    for known, description in _NAMED_GPUS.items():
+        if key(known) == key(name):
+            return describe_gpu(*description)
+    raise ValueError(f"voxfuse knows no GPU named {name!r}. It knows {', '.join(_NAMED_GPUS)}.")

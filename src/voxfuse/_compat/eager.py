@@ -1,7 +1,9 @@
 """The private APIs that a call outside any graph needs. Importing this loads neither Dynamo nor Inductor."""
 
+import sys
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,14 +11,19 @@ from torch._C._dynamo import guards as _guards
 from torch._ops import OpOverload as OpOverload
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-# PyTorch's stubs list only some of what these two modules hold.
+# PyTorch's stubs list only some of what these modules hold.
 _C: Any = torch._C
 _GUARDS: Any = _guards
+_FRAMES: Any = _C._dynamo.eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- Every launch calls these, and their public counterparts would double its time on the host. ----
 
@@ -41,6 +48,7 @@ def layout_guards(*tensors: Tensor) -> Any:
 foreach_copy = torch._foreach_copy_
 storage_at_address = _C._construct_storage_from_data_pointer
 subclass_overrides_disabled = _C.DisableTorchFunctionSubclass
+subclass_overrides_enabled = _C._EnableTorchFunction
 
 
 def is_transformed() -> bool:
@@ -65,3 +73,68 @@ def backward_retains_graph() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def is_traced() -> bool:
+    """Returns whether a tracer or an exporter is recording the call: the JIT's, ONNX's, FX's or `torch.export`."""
+    return bool(_C._is_tracing() or is_fx_symbolic_tracing() or torch.compiler.is_compiling() or _has_tracing_mode())
+
+
+def _has_tracing_mode() -> bool:
+    keys = _C._TorchDispatchModeKey
+    return has_dispatch_mode() and any(map(_C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
+
+
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def top_function_mode() -> Any:
+    depth = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(depth - 1) if depth else None
+
+
+function_mode_popped = torch.overrides._pop_mode_temporarily
+
+
+# ---- Modules ----
+
+# `Module.__call__` calls this attribute, if it is set, in place of the module's hooks and `forward`.
+CALL_SLOT = "_compiled_call_impl"
+
+
+class ModuleCall:
+    """The base of what `optimize` puts into a module's CALL_SLOT."""
+
+
+def calling_module() -> Any:
+    """Returns the module whose `__call__` called the function that asks. The slot is not told of it."""
+    return sys._getframe(2).f_locals.get("self")
+
+
+def has_forward_hooks(module: Any) -> bool:
+    """Libraries that offload or cast weights do not register a hook, but replace `forward` on the instance."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo may still inline the function, but makes no graph of its own for a call of it."""
+    return _with_strategy(function, _FRAMES._FrameAction.DEFAULT)
+
+
+def outside_dynamo(function: Function) -> Function:
+    """Like `never_compiled`, and the same holds for all that the function calls."""
+    return _with_strategy(function, _FRAMES._FrameAction.SKIP)
+
+
+def _with_strategy(function: Function, for_callees: Any) -> Function:
+    _FRAMES.set_code_exec_strategy(
+        function.__code__, _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, for_callees)
+    )
+    return function
+
+
+@never_compiled
+def call_plain(module: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a module's hooks and its `forward`."""
+    return module._call_impl(*args, **kwargs)

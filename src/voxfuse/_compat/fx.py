@@ -6,9 +6,10 @@ import torch._inductor.inductor_prims  # noqa: F401  This defines the max pool t
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._inductor.decomposition import select_decomp_table as select_decomp_table
+from torch._inductor.fx_passes.post_grad import reorder_for_locality as reorder_for_locality
 from torch._inductor.fx_passes.post_grad import view_to_reshape as view_to_reshape
 from torch._inductor.pattern_matcher import stable_topological_sort as stable_topological_sort
-from torch.fx import Node, Proxy
+from torch.fx import Graph, Node, Proxy
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -19,6 +20,8 @@ on_real_tensors = _disable_current_modes
 
 # Inductor writes a node with this key to memory, with the strides of its fake value.
 REALIZE = "inductor_realize_to_strides"
+# Inductor rounds the 16-bit operands and the result of a node with this key, as eager PyTorch does.
+ROUND_AS_EAGER = "low_precision_pointwise_barrier"
 # The output node lists here the strides that Inductor gives to the graph's results.
 OUTPUT_STRIDES = "original_output_strides"
 # The output node lists here the results that the caller sees. The others are saved for the backward pass.
@@ -43,3 +46,10 @@ def schema_arguments(node: Node) -> list[Any]:
 def emit_size(expression: Any, symbols: dict[Any, Proxy]) -> Node:
     """Appends the nodes that compute a symbolic size from its symbols, and returns the last one."""
     return sympy_interp(PythonReferenceAnalysis, symbols, expression).node  # type: ignore[no-any-return]
+
+
+def visible_results(graph: Graph) -> list[Node]:
+    """Returns the results that the caller sees. A joint graph does not tell, and neither does an exported one."""
+    output: Any = graph.output_node()
+    results = output.args[0]
+    return [results[i] for i in output.meta.get(VISIBLE_OUTPUTS, ()) if isinstance(results[i], Node)]

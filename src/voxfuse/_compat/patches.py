@@ -1,62 +1,128 @@
-"""Ways around what Inductor compiles wrongly, or Dynamo does not trace."""
+"""Changes to Dynamo's tracer. They affect only the graphs that voxfuse compiles."""
 
-import operator
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+import functools
+import sys
+import typing
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
-import sympy
+import numpy
 import torch
-from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UnspecializedNNModuleVariable
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.builtin import BuiltinVariable
+from torch._dynamo.variables.functions import SkipFunctionVariable
 from torch._guards import TracingContext
-from torch._inductor.ir import Layout
-from torch._inductor.virtualized import V
-from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from voxfuse.graph.match.nodes import Builder, all_ones, aten, replace, shape, value
+from voxfuse._compat import faults
+from voxfuse._compat.eager import CALL_SLOT, ModuleCall
 
-
-def fix_pool_indices(graph: Graph) -> None:
-    """Over a single element, Inductor's Triton code drops a max pool's padding mask, and its index lies outside."""
-    for pool in graph.find_nodes(op="call_function", target=aten.max_pool3d_with_indices.default):
-        if all_ones(shape(pool.all_input_nodes[0])[-3:]):
-            for indices in [user for user in pool.users if user.target is operator.getitem and user.args[1] == 1]:
-                sizes, device = list(shape(indices)), value(indices).device
-                replace(indices, Builder(indices)(aten.full.default, sizes, 0, dtype=torch.int64, device=device))
+_CONVOLUTIONS = (torch.nn.Conv3d, torch.nn.ConvTranspose3d)
 
 
-def report_symbolic_strides(compiled: Any) -> None:
-    """Inductor reports a saved tensor's strides at the traced sizes, and the backward graph would build those in."""
-    context: Any = TracingContext.try_get()
-    if context and context.output_strides:
-        parse = context.fake_mode.shape_env.deserialize_symexpr
-        context.output_strides[:] = [strides and tuple(map(parse, strides)) for strides in compiled.output_strides]
+def mark_backend(backend: Any) -> Any:
+    """Says that the patches apply to the graphs of this backend."""
+    backend.is_voxfuse = True
+    return backend
 
 
-def comparing_strides_by_size() -> AbstractContextManager[Any]:
-    """PyTorch 2.13 also tries their remainder, which can crash, and helps only where sizes depend on the data."""
-    name = "_stride_expr_ge_or_false"
-    with_remainder: Any = getattr(Layout, name, None)
+def _innermost_backend(tracer: Any) -> Any:
+    """Dynamo wraps a backend for debugging, `torch.compile` for its options, and DDP to cut its graphs."""
+    backend = tracer.output.compiler_fn
+    while inner := (
+        getattr(backend, "_torchdynamo_orig_backend", None)
+        or getattr(backend, "compiler_fn", None)
+        or getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)
+    ):
+        backend = inner
+    return backend
 
-    def is_at_least(left: Any, right: Any) -> Any:
-        if free_unbacked_symbols((left, right)):
-            return with_remainder(left, right)
-        return V.graph.sizevars.guard_or_false(sympy.Ge(left, right))
 
-    return patch.object(Layout, name, staticmethod(is_at_least), create=True)
+def _holds_optimised_module(context: Any) -> bool:
+    return getattr(context, "holds_optimised_module", False)
 
 
-def trace_tensors_compared_with_strings(backends: Collection[str]) -> None:
-    """Dynamo in PyTorch 2.11 gives up a whole loop at `tensor == "text"`, which caches use to mark their state.
+def _is_ours(tracer: Any) -> bool:
+    is_taken_over = _holds_optimised_module(tracer.output.tracing_context)
+    return is_taken_over or getattr(_innermost_backend(tracer), "is_voxfuse", False)
 
-    Only the graphs of the named backends change.
+
+def _before(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Runs the decorated function before a method. The method itself runs only if that returns None."""
+
+    def patch(first: Callable[..., Any]) -> None:
+        method = getattr(owner, name, lambda *_: None)
+
+        @functools.wraps(method)
+        def both(*args: Any, **kwargs: Any) -> Any:
+            result = first(*args, **kwargs)
+            return method(*args, **kwargs) if result is None else result
+
+        setattr(owner, name, both)
+
+    return patch
+
+
+if faults.TENSOR_COMPARED_WITH_STRING.is_present:
+
+    @_before(TensorVariable, "method___eq__")
+    def _compare_with_string(tensor: Any, tracer: Any, other: Any) -> Any:
+        is_text = (
+            type(tensor) is TensorVariable and other.is_python_constant() and type(other.as_python_constant()) is str
+        )
+        applies = is_text and faults.TENSOR_COMPARED_WITH_STRING.is_present and _is_ours(tracer)
+        return ConstantVariable.create(False) if applies else None
+
+
+@_before(InliningInstructionTranslator, "get_globals_source_and_value")
+def _read_globals_directly(tracer: Any, name: str) -> Any:
+    scope = tracer.f_globals
+    is_imported = getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope
+    if is_imported or not (faults.GLOBALS_IMPORTED_BY_NAME.is_present and _is_ours(tracer)):
+        return None
+    source = GlobalSource(tracer.output.install_global_by_id("___unnamed_scope", scope))
+    return scope, VariableBuilder(tracer, source)(scope), DictGetItemSource(source, name)
+
+
+@_before(SkipFunctionVariable, "call_function")
+def _trace_jit_isinstance(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    if function.value is not torch.jit.isinstance or not (faults.JIT_ISINSTANCE.is_present and _is_ours(tracer)):
+        return None
+    # For a type such as List[Tensor] it looks at the elements too, which isinstance does not.
+    wanted = args[1].as_python_constant() if len(args) == 2 and args[1].is_python_constant() else None
+    is_plain_class = isinstance(wanted, type) and typing.get_origin(wanted) is None
+    return BuiltinVariable(isinstance).call_function(tracer, args, {}) if is_plain_class else None
+
+
+@_before(VariableBuilder, "_wrap")
+def _take_numpy_bool_as_constant(builder: Any, value: Any) -> Any:
+    if type(value) is not numpy.bool_ or not (faults.BRANCH_ON_NUMPY_BOOL.is_present and _is_ours(builder.tx)):
+        return None
+    builder.install_guards(GuardBuilder.ID_MATCH)  # NumPy has one object for each truth value.
+    return ConstantVariable.create(bool(value))
+
+
+def take_over_outer_compile(backend: Callable[..., Any]) -> None:
+    """Sends a graph of plain `torch.compile` to `backend` if an optimised module's convolution is traced into it.
+
+    Dynamo inlines a module's `forward` without looking at the call that `optimize` put in its place.
     """
 
-    def compare(tensor: TensorVariable, tracer: Any, other: VariableTracker) -> VariableTracker | None:
-        is_ours = getattr(tracer.output.compiler_fn, "_compiler_name", None) in backends
-        is_text = other.is_python_constant() and type(other.as_python_constant()) is str
-        return ConstantVariable.create(False) if is_ours and is_text and type(tensor) is TensorVariable else None
+    @_before(UnspecializedNNModuleVariable, "call_function")
+    def _note_optimised_module(variable: Any, tracer: Any, *_: Any, **__: Any) -> None:
+        module, source = variable.value, variable.source
+        is_optimised = isinstance(vars(module).get(CALL_SLOT), ModuleCall)
+        if not (source and (is_optimised or isinstance(module, _CONVOLUTIONS))):
+            return
+        if isinstance(_innermost_backend(tracer), torch._TorchCompileInductorWrapper):
+            tracer.output.tracing_context.holds_optimised_module = is_optimised or _is_ours(tracer)
+            # A plain model and an optimised one of the same structure must not share a graph.
+            install_guard(AttrSource(source, CALL_SLOT).make_guard(GuardBuilder.TYPE_MATCH))
 
-    TensorVariable.method___eq__ = compare  # type: ignore[attr-defined]
+    @_before(torch._TorchCompileInductorWrapper, "__call__")
+    def _compile(inductor: Any, module: Any, inputs: Any, **_: Any) -> Any:
+        is_ours = _holds_optimised_module(TracingContext.try_get())
+        return backend(module, inputs, options=inductor.config) if is_ours else None

@@ -1,79 +1,94 @@
-"""The `torch.compile` backend. Our pass runs on the forward and backward graphs, and Inductor takes the rest."""
+"""The `torch.compile` backend. Our passes run on the forward and backward graphs, and Inductor takes the rest."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
-from voxfuse._compat.patches import trace_tensors_compared_with_strings
-from voxfuse.backend.guards import recompile_if_modules_change, recompile_if_switches_change
-from voxfuse.backend.inductor import compile_with_inductor
-from voxfuse.config import CompileSettings
-from voxfuse.graph.match.nodes import hint, results_of, value
-from voxfuse.graph.pipeline import rewrite
-from voxfuse.graph.post_grad.channels_last import prefer_channels_last
+from voxfuse._compat import faults, patches
+from voxfuse._compat.dynamo import inductor_options
+from voxfuse._compat.eager import subclass_overrides_disabled
+from voxfuse._compat.inductor import JOINT_PASS, POST_GRAD_PASS, after_users_pass, compile_module
+from voxfuse.backend import interpreter, progress
+from voxfuse.backend.guards import add_guards
+from voxfuse.backend.inductor import InductorCompiler
+from voxfuse.config import CompileSettings, unsupported_reason
+from voxfuse.graph.pipeline import Phase, run_passes
+from voxfuse.graph.post_grad.realize import THRESHOLDS
 from voxfuse.graph.pre_grad.decompositions import decompositions
-from voxfuse.graph.pre_grad.norms import replace_early
-from voxfuse.graph.pre_grad.recompute import PARTITIONING, save_pieces_of_inputs
+from voxfuse.graph.pre_grad.recompute import PARTITIONING
+from voxfuse.graph.pre_grad.validation import RefusedByPyTorch
 from voxfuse.graph.report import Decision
+from voxfuse.ops import watching
 from voxfuse.ops.call_cache import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
 
-trace_tensors_compared_with_strings(backends=("voxfuse", "compile_graph", "plan_only"))
+
+def _tensors_of(module: GraphModule) -> Iterator[torch.Tensor]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    values = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
+    return (value for value in values if isinstance(value, torch.Tensor))
 
 
-def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
-    """Inductor does this for its graphs. The rules leave fake strides stale, so each output is checked as it runs."""
-    output = graph.output_node()
-    results = results_of(graph)
-    for index, (result, fake) in enumerate(zip(results, promised, strict=True)):
-        if isinstance(fake, torch.Tensor) and fake.dim() > 1 and result.op != "placeholder":
-            order = sorted(range(fake.dim()), key=lambda axis: -hint(fake.stride()[axis]))
-            with graph.inserting_before(output):
-                results[index] = graph.call_function(_in_order, (result, order))
-    output.args = (tuple(results),)
-
-
-def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
-    if strides == sorted(strides, reverse=True):
-        return tensor
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-
-def compile_without_inductor(
-    module: GraphModule, inputs: Sequence[Any], settings: CompileSettings, decisions: list[Decision] | None = None
+def _compile(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: CompileSettings,
+    compiler: InductorCompiler | interpreter.Interpreter,
+    options: Mapping[str, Any],
+    autograd_options: Mapping[str, Any],
 ) -> Compiled:
-    """Runs the rest of each graph one operator at a time, which starts far sooner. Appends to `decisions`."""
+    def joint_pass(graph: Graph) -> None:
+        run_passes(graph, settings, Phase.JOINT)
 
-    def compile_one(aten_module: GraphModule, _: Sequence[Any]) -> Compiled:
-        graph = aten_module.graph
-        promised = [result and value(result) for result in results_of(graph)]
-        view_to_reshape(aten_module)
-        prefer_channels_last(graph)
-        ([] if decisions is None else decisions).extend(rewrite(graph, settings))
-        _restore_strides(graph, promised)
-        aten_module.recompile()
-        return make_boxed_func(aten_module.forward)
+    passes = {JOINT_PASS: joint_pass}
+    if isinstance(compiler, InductorCompiler):
+        passes[POST_GRAD_PASS] = compiler.post_grad_pass
+    else:
+        options, autograd_options = (
+            {**options, **interpreter.INDUCTOR_SETTINGS},
+            {**autograd_options, **interpreter.AUTOGRAD_SETTINGS},
+        )
+    options = {
+        **options,
+        **{k: after_users_pass(k, options, run, repr(settings)) for k, run in passes.items()},
+    }
+    # What suits volumes need not suit the rest, so a graph without one keeps Inductor's own choices.
+    has_volumes = any(tensor.dim() == 5 for tensor in _tensors_of(module))
+    if has_volumes:
+        run_passes(module.graph, settings, Phase.PRE_GRAD)
+        module.recompile()
+        options, autograd_options = {**THRESHOLDS, **options}, {**PARTITIONING, **autograd_options}
+    with progress.phase("tracing the operators and their gradients"):
+        table = decompositions() if has_volumes else None
+        return compile_module(module, inputs, compiler, options, autograd_options, table)
 
-    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        save_pieces_of_inputs(joint.graph)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
-    compiler = aot_autograd(fw_compiler=compile_one, decompositions=decompositions(), partition_fn=partition)
-    replace_early(module)
-    with torch._functorch.config.patch(PARTITIONING):
-        return compiler(module, inputs)
+def _as_traced(module: GraphModule) -> Compiled:
+    """Leaves a graph on the CPU to PyTorch, and lets `watch()` say so."""
+    reason = unsupported_reason(torch.device("cpu"), torch.float32, emulating=False) or ""
+    calls = [node for node in module.graph.nodes if node.target in (torch.conv3d, torch.conv_transpose3d)]
+    outcomes = [(watching.PYTORCH, node.target.__name__, reason) for node in calls]
+
+    def call(*arguments: Any) -> Any:
+        watching.count(*outcomes)
+        return module.forward(*arguments)
+
+    return call
+
+
+def _raising(error: BaseException) -> Compiled:
+    def call(*_: Any) -> Any:
+        raise copy.copy(error)
+
+    return call
 
 
 def _is_thin_subclass(argument: Any) -> bool:
-    """Such as MONAI's MetaTensor. Dynamo has already traced its `__torch_function__`, and it has no dispatch."""
+    """Dynamo has already traced such a subclass's `__torch_function__`, and it has no `__torch_dispatch__`."""
     is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in PLAIN_TYPES
     return is_subclass and type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
@@ -83,20 +98,40 @@ def _on_plain_tensors(compiled: Compiled, inputs: Sequence[Any]) -> Compiled:
     thin = list(map(_is_thin_subclass, inputs))
 
     def call(*arguments: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with subclass_overrides_disabled():
             plain = [x.as_subclass(torch.Tensor) if is_thin else x for x, is_thin in zip(arguments, thin, strict=True)]
         return compiled(*plain)
 
     return call if any(thin) else compiled
 
 
-def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-    settings = CompileSettings.current()
-    recompile_if_switches_change(settings)
-    recompile_if_modules_change()
-    values = (node.meta.get("example_value") for node in module.graph.nodes)
-    if any(isinstance(tensor, torch.Tensor) and tensor.device.type != "cpu" for tensor in values):
-        return _on_plain_tensors(compile_with_inductor(module, inputs, settings), inputs)
-    if settings.emulate or settings.strict:
-        return _on_plain_tensors(compile_without_inductor(module, inputs, settings), inputs)
-    return module.forward
+def _compiler_for(module: GraphModule, settings: CompileSettings) -> InductorCompiler | interpreter.Interpreter:
+    on_cpu = all(tensor.device.type == "cpu" for tensor in _tensors_of(module))
+    return interpreter.Interpreter(settings) if on_cpu else InductorCompiler(settings)
+
+
+@patches.mark_backend
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Compiled:
+    """`mode` and `options` are those of `torch.compile`, and go to Inductor."""
+    faults.warn_if_untested()
+    settings, options = CompileSettings.current(), inductor_options(mode, options)
+    add_guards(settings)
+    compiler = _compiler_for(module, settings)
+    if isinstance(compiler, interpreter.Interpreter) and not (settings.emulate or settings.strict):
+        return _as_traced(module)
+    try:
+        return _on_plain_tensors(_compile(module, inputs, settings, compiler, options, {}), inputs)
+    except RefusedByPyTorch as refusal:
+        return _raising(refusal.error)
+
+
+def plan_graph(module: GraphModule, inputs: Sequence[Any], settings: CompileSettings) -> list[Decision]:
+    """Returns what would become of each convolution, in the backward graph too."""
+    compiler = interpreter.Interpreter(settings)
+    _compile(module, inputs, settings, compiler, {}, {"force_non_lazy_backward_lowering": True})
+    return compiler.decisions
+
+
+patches.take_over_outer_compile(compile_graph)

@@ -1,4 +1,4 @@
-"""Says what voxfuse is doing, once it has been at it for long."""
+"""Says which phase of a compilation is running, once it has taken long."""
 
 import logging
 import threading
@@ -7,18 +7,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _SECONDS_BETWEEN_REPORTS = 15.0
+# The phases that have begun, innermost last. Dynamo's lock lets only one thread compile at a time.
+_phases: list[Callable[[], str]] = []
+
+
+def _report(finished: threading.Event) -> None:
+    start = time.monotonic()
+    while not finished.wait(_SECONDS_BETWEEN_REPORTS):
+        for describe in _phases[-1:]:
+            logging.getLogger("voxfuse").warning("voxfuse: %s (%.0f s so far)", describe(), time.monotonic() - start)
 
 
 @contextmanager
-def reporting(describe: Callable[[], str]) -> Iterator[None]:
-    start, finished = time.monotonic(), threading.Event()
-
-    def report() -> None:
-        while not finished.wait(_SECONDS_BETWEEN_REPORTS):
-            logging.getLogger("voxfuse").warning("voxfuse: %s (%.0f s)", describe(), time.monotonic() - start)
-
-    threading.Thread(target=report, daemon=True).start()
+def phase(description: str | Callable[[], str]) -> Iterator[None]:
+    finished = threading.Event()
+    if not _phases:
+        threading.Thread(target=_report, args=(finished,), daemon=True).start()
+    _phases.append(description if callable(description) else lambda: description)
     try:
         yield
     finally:
+        _phases.pop()
         finished.set()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from voxfuse.api import explain
+from voxfuse.api.explain import explain
 from voxfuse.bench.workloads import Workload
 from voxfuse.config import emulate
 from voxfuse.testing import timing

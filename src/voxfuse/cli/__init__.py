@@ -11,11 +11,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from voxfuse.api import Explanation, decide
+import voxfuse
 from voxfuse.bench import present
 from voxfuse.bench.measure import measure
 from voxfuse.bench.workloads import find_workloads
-from voxfuse.planner.arch import H100
 from voxfuse.testing.check import Check
 from voxfuse.testing.inputs import moved_to
 from voxfuse.testing.model_file import ModelFile, UsageError
@@ -96,14 +95,10 @@ def explain(model: ModelPath) -> None:
     file, device = ModelFile(model), _device()
     module, inputs = file.model().to(device), moved_to(device, file.inputs())
     with torch.no_grad(), file.blamed():
-        try:
-            decisions = decide(module, inputs, H100 if device.type == "cpu" else None)
-        except torch._dynamo.exc.TorchRuntimeError:
-            module(*inputs)  # PyTorch's own error names the cause and the line, where Dynamo's buries them
-            raise
+        explanation = voxfuse.explain(module, *inputs, gpu="H100" if device.type == "cpu" else None)
     if device.type == "cpu":
         typer.echo("There is no GPU, so PyTorch would run this model here. On an H100:")
-    typer.echo(Explanation(tuple(decisions)))
+    typer.echo(explanation)
 
 
 class Precision(str, Enum):

@@ -168,7 +168,7 @@ class Forward:
         return self._checked(node, f"the result of {node.name}", expression)
 
     def _region(self, node: Node) -> None:
-        text, inputs, weight, operands, size = named_arguments(node).values()
+        text, inputs, weight, operands, size, _ = named_arguments(node).values()
         tensors = [*inputs, weight, *operands]
         if any(size_text(n) != str(hint(n)) for tensor in tensors for n in shape(tensor)[1:]):
             raise UsageError("export takes no convolution whose channels or volume depend on the batch size")

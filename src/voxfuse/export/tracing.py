@@ -16,7 +16,7 @@ from torch.fx import Node
 from voxfuse.config import CompileSettings, LaunchSettings
 from voxfuse.graph.match.aten_ops import unreshaped
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, shape, value
-from voxfuse.graph.pipeline import rewrite
+from voxfuse.graph.pipeline import Phase, Target, run_passes
 from voxfuse.graph.pre_grad.decompositions import decompositions
 from voxfuse.graph.report import Decision
 from voxfuse.planner.arch import H100
@@ -131,4 +131,5 @@ def trace(model: nn.Module, inputs: Sequence[Any], allow_tf32: bool) -> Trace:
     settings = CompileSettings(
         strict=True, emulate=False, launch=LaunchSettings(allow_tf32, None, False), assumed_gpu=H100
     )
-    return Trace(program, settings, rewrite(program.graph, settings), batch)
+    decisions = run_passes(program.graph, settings, *Phase, target=Target.EXPORT)
+    return Trace(program, settings, decisions, batch)

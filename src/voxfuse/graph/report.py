@@ -1,10 +1,16 @@
 """What the compiler decided about each convolution, and how to say it."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from voxfuse.ir.problem import RegionProblem, WgradProblem
-from voxfuse.ir.region import Output
+from torch.fx import Node
+
+from voxfuse.graph.match.nodes import hint, shape
+from voxfuse.ir.problem import Problem, RegionProblem
+from voxfuse.ir.region import Convolution, Output
+from voxfuse.ops import watching
 from voxfuse.planner.plan import Plan
 
 
@@ -17,21 +23,54 @@ def _describe(output: Output, shape: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class Decision:
+    """What becomes of the forward pass of one convolution, or of one of its gradients."""
+
     title: str
-    fallback: str | None = None
+    layer: str  # the path of its module within the traced one, or empty
+    flops: int
+    fallback: str | None = None  # why PyTorch runs it
     plan: Plan[Any] | None = None
-    problem: RegionProblem | WgradProblem | None = None
+    problem: Problem | None = None
+    # The estimates for our kernel and for PyTorch, with the passes that fusing saves. They are 0 where there is none.
+    seconds: float = 0
+    pytorch_seconds: float = 0
     read_through: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
+    eager_reason: str | None = None  # why it is in no graph
+    is_decided_at_run_time: bool = False
 
     def __str__(self) -> str:
         rows = [("stays with PyTorch", self.fallback or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
+        rows += [("runs eagerly", self.eager_reason or "")] * (not self.fallback)
         rows += [("reads through", ", ".join(self.read_through)), ("fuses", ", ".join(self.fused))]
         rows += [("rules", ", ".join(self.rules))]
         if isinstance(problem := self.problem, RegionProblem):
             outputs = zip(problem.region.outputs, problem.outputs, strict=True)
             rows.append(("writes", ", ".join(_describe(output, layout.shape) for output, layout in outputs)))
         rows += [("ends before", stop) for stop in self.stops]
-        return "\n".join([self.title, *(f"  {label}: {text}" for label, text in rows if text)])
+        heading = f"{self.layer}: {self.title}" if self.layer else self.title
+        return "\n".join([heading, *(f"  {label}: {text}" for label, text in rows if text)])
+
+
+def _layer_of(node: Node) -> str:
+    """Turns Dynamo's `L['module']._modules['down'].blocks[0]` into `down.blocks.0`."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
+    path = re.sub(r"^\w+\['\w+'\]|\._modules|getattr", "", list(stack.values())[-1][0])
+    return ".".join(re.findall(r"\w+", path))
+
+
+def undecided(title: str, node: Node, convolution: Convolution, input: Node, output: Node) -> Decision:
+    """Returns a decision that so far only names the work. `input` and `output` are those of `convolution`."""
+    (samples, _, *input_size), output_size = map(hint, shape(input)), list(map(hint, shape(output)[2:]))
+    return Decision(title, _layer_of(node), convolution.flops(samples, input_size, output_size))
+
+
+def outcomes_of(decisions: Iterable[Decision]) -> list[watching.Outcome]:
+    """Returns what one run of the graph adds to a `watch()`. An operator that decides as it runs counts itself."""
+    return [
+        (watching.PYTORCH if each.fallback else watching.FUSED, each.title, each.fallback or "")
+        for each in decisions
+        if not each.is_decided_at_run_time
+    ]

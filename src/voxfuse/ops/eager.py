@@ -1,6 +1,5 @@
 """Reads a call in PyTorch's terms and hands it to our operator."""
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,8 +10,8 @@ import voxfuse.ops.autograd  # noqa: F401
 from voxfuse import ops
 from voxfuse._compat.eager import is_any_autocast_enabled, is_transformed
 from voxfuse.config import LaunchSettings, strict_error, switches, unsupported_reason
-from voxfuse.ir.region import Convolution, Triple, triple
-from voxfuse.ops import call_cache, library
+from voxfuse.ops import call_cache, library, watching
+from voxfuse.ops.arguments import read_call
 
 
 def _is_integer(value: Any) -> bool:
@@ -29,49 +28,14 @@ def _integers(value: Any) -> tuple[int, ...] | str:
     return value if isinstance(value, str) else tuple(int(n) for n in values) if all(map(_is_integer, values)) else ()
 
 
-def _axes(values: tuple[int, ...] | str, least: int) -> Triple | None:
-    return None if isinstance(values, str) or len(values) not in (1, 3) or min(values) < least else triple(values)
-
-
-def _read_call(
-    shape: Sequence[int], weight_shape: Sequence[int], transposed: bool, groups: int, *spatial: Any
-) -> tuple[Convolution, Triple] | None:
-    """The convolution and its output size. None for a call that PyTorch refuses, or that has nothing to multiply."""
-    stride, padding, dilation, output_padding = spatial
-    same = padding == "same" and not transposed
-    padding = (0,) if same or (padding == "valid" and not transposed) else padding
-    stride, dilation = _axes(stride, least=1), _axes(dilation, least=1)
-    padding, output_padding = _axes(padding, least=0), _axes(output_padding, least=0)
-    if not (stride and padding and dilation and output_padding and groups > 0):
-        return None
-    if len(shape) not in (4, 5) or len(weight_shape) != 5 or weight_shape[0] % groups or (same and stride != (1, 1, 1)):
-        return None
-    if same:
-        padding = [(taps - 1) * gap // 2 for taps, gap in zip(weight_shape[2:], dilation, strict=True)]
-    convolution = Convolution.of_weight(weight_shape, stride, padding, dilation, transposed, groups)
-    sizes = zip(convolution.output_size(shape[-3:]), output_padding, strict=True)
-    size = triple(shape[-3:] if same else [n + extra for n, extra in sizes])
-    fits = all(extra < max(limits) for extra, *limits in zip(output_padding, stride, dilation, strict=True))
-    positive = all(n > 0 for n in (*shape[-4:], *weight_shape, *size))
-    return (convolution, size) if fits and positive and shape[-4] == convolution.in_channels else None
-
-
-def _accepted(
-    shapes: Sequence[Sequence[int]], kinds: Sequence[tuple[torch.dtype, torch.device]], *arguments: Any
-) -> tuple[Convolution, Triple] | None:
-    """Of the input, the weight and any bias. None where PyTorch must take the call."""
-    call = _read_call(shapes[0], shapes[1], *arguments)
-    if call is None or any(kind != kinds[0] for kind in kinds):
-        return None
-    if any(tuple(bias) != (call[0].out_channels,) for bias in shapes[2:]):
-        return None
-    dtype, device = kinds[0]
+def _unsupported_reason(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Returns why our kernels cannot take the call, if they cannot. Under strict() it raises instead."""
     reason = unsupported_reason(device, dtype, switches.emulate)
     if is_transformed():
         reason = "its operators have no rules for torch.func or forward-mode differentiation"
     if reason and switches.strict:
         raise strict_error(reason)
-    return None if reason else call
+    return reason
 
 
 def _is_forced(device: torch.device) -> bool:
@@ -86,14 +50,13 @@ def _prepared_call(
     settings: LaunchSettings,
     *tensors: call_cache.Signature,
 ) -> library.PreparedConvolution | None:
-    """The switches are here to key the cache."""
+    """Returns None unless our kernels can take the call. The switches are here only to key the cache."""
     shapes, _, dtypes, devices, _ = zip(*tensors, strict=True)
-    call = _accepted(shapes, list(zip(dtypes, devices, strict=True)), *arguments)
-    if call is None:
+    call = read_call(shapes, list(zip(dtypes, devices, strict=True)), *arguments)
+    if call is None or _unsupported_reason(dtypes[0], devices[0]):
         return None
     convolution, size = call
-    prepared = library.prepare_convolution(convolution.arguments, size, _is_forced(devices[0]), settings, *tensors)
-    return prepared if prepared.program else None
+    return library.prepare_convolution(convolution.arguments, size, _is_forced(devices[0]), settings, *tensors)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -128,10 +91,16 @@ def run_convolution(
 
     if unobserved and input.dim() == 5 and input.numel():
         prepared = _prepared_call((arguments, switches.strict, switches.emulate, LaunchSettings.current()), tensors)
-        return prepared.run(*tensors) if prepared else None
+        if prepared:
+            if watching.watches:
+                prepared.count()
+            return prepared.run(*tensors) if prepared.program else None
 
-    call = _accepted([t.shape for t in tensors], [(t.dtype, t.device) for t in tensors], *arguments)
-    if call is None:
+    if (call := read_call([t.shape for t in tensors], [(t.dtype, t.device) for t in tensors], *arguments)) is None:
+        return None
+    if reason := _unsupported_reason(tensors[0].dtype, input.device):
+        if not compiling:
+            watching.count_eager_call(str(call[0]), reason)
         return None
     (convolution, size), unbatched = call, input.dim() == 4
     batch, bias = tensors[0][None] if unbatched else tensors[0], None if bias is None else tensors[2]

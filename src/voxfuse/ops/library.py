@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxfuse._compat.eager import suggest_memory_format
+from voxfuse._compat.eager import is_in_backward, suggest_memory_format
 from voxfuse.config import LaunchSettings
 from voxfuse.ir.layout import Layout, dense_strides
 from voxfuse.ir.problem import RegionProblem, WgradProblem
@@ -26,6 +26,7 @@ from voxfuse.ir.region import (
     read_region,
     triple,
 )
+from voxfuse.ops import watching
 from voxfuse.ops.call_cache import (
     Geometry,
     Signature,
@@ -38,6 +39,7 @@ from voxfuse.ops.loader import LoadedProgram, load_region, load_wgrad
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
+_NO_GAIN = "no clear gain on cuDNN"
 _AS_IT_IS = as_text(NO_PROLOGUE)
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
 
@@ -53,6 +55,14 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
     return getattr(torch.ops.voxfuse, name).default
 
 
+def _require_one_kind(*tensors: Signature) -> None:
+    """A kernel that reads another device's memory would end the process's CUDA context."""
+    if len(kinds := dict.fromkeys(f"{dtype} on {device}" for _, _, dtype, device, _ in tensors)) > 1:
+        raise RuntimeError(
+            f"the tensors of a convolution must have one dtype and device, but got {' and '.join(kinds)}"
+        )
+
+
 def _blueprints(problem: RegionProblem) -> list[Blueprint]:
     shapes = [layout.shape for layout in problem.outputs]
     return [
@@ -66,20 +76,21 @@ def _blueprints(problem: RegionProblem) -> list[Blueprint]:
 
 @cached_by_layout
 def _prepared_region(
-    text: str, size: tuple[int, ...], settings: LaunchSettings, inputs: int, *tensors: Signature
+    text: str, plan: str, size: tuple[int, ...], settings: LaunchSettings, inputs: int, *tensors: Signature
 ) -> tuple[LoadedProgram, list[Blueprint]]:
     region, layouts, device = read_region(text), list(map(layout_of, tensors)), tensors[0][3]
+    _require_one_kind(tensors[0], tensors[inputs])
     weight, *operands = layouts[inputs:]
     problem = RegionProblem(
         region, Layout.joined(region.prologue, layouts[:inputs]), tuple(operands), triple(size), settings.allow_tf32
     )
-    program = load_region(problem, weight, device, forced=True)
+    program = load_region(problem, weight, device, forced=True, plan_text=plan)
     assert program
     return program, _blueprints(problem)
 
 
 def _fake_region(
-    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int]
+    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int], plan: str
 ) -> list[Tensor]:
     samples, device = inputs[0].shape[0], weight.device
     return [
@@ -91,11 +102,11 @@ def _fake_region(
 
 
 def _run_region(
-    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int]
+    text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int], plan: str
 ) -> list[Tensor]:
     if not inputs[0].shape[0]:
-        return _fake_region(text, inputs, weight, operands, size)
-    arguments = text, tuple(size), LaunchSettings.current(), len(inputs)
+        return _fake_region(text, inputs, weight, operands, size, plan)
+    arguments = text, plan, tuple(size), LaunchSettings.current(), len(inputs)
     program, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))
     outputs = [program.allocate(*blueprint) for blueprint in blueprints]
     program(inputs[0], weight, *operands, *outputs, *inputs[1:])
@@ -103,7 +114,7 @@ def _run_region(
 
 
 run_region = _register(
-    "run_region(str region, Tensor[] inputs, Tensor weight, Tensor[] operands, SymInt[] size) -> Tensor[]",
+    "run_region(str region, Tensor[] inputs, Tensor weight, Tensor[] operands, SymInt[] size, str plan) -> Tensor[]",
     _run_region,
     _fake_region,
 )
@@ -126,9 +137,14 @@ def _fake_convolve(
 
 @dataclass(frozen=True)
 class PreparedConvolution:
+    convolution: Convolution
     program: LoadedProgram | None  # None if PyTorch should be faster
     output: Blueprint
     output_padding: Sequence[int] | None
+
+    def count(self) -> None:
+        title = f"{self.convolution}{', in a backward pass' * is_in_backward()}"
+        watching.count_eager_call(title, None if self.program else _NO_GAIN)
 
     def run(self, *tensors: Tensor) -> Tensor:
         assert self.program
@@ -140,6 +156,7 @@ class PreparedConvolution:
 def prepare_convolution(
     geometry: Geometry, size: tuple[int, ...], forced: bool, settings: LaunchSettings, *tensors: Signature
 ) -> PreparedConvolution:
+    _require_one_kind(*tensors)
     (input, weight, *bias), device = map(layout_of, tensors), tensors[0][3]
     convolution = Convolution.of_weight(weight.shape, *geometry)
     order = _output_order(*(torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in tensors[:2]))
@@ -147,7 +164,7 @@ def prepare_convolution(
     problem = RegionProblem(region, input, tuple(bias), triple(size), settings.allow_tf32)
     output_padding = convolution.output_padding(input.size, size)
     program = load_region(problem, weight, device, forced or output_padding is None)
-    return PreparedConvolution(program, _blueprints(problem)[0], output_padding)
+    return PreparedConvolution(convolution, program, _blueprints(problem)[0], output_padding)
 
 
 _prepared_convolution = cached_by_layout(prepare_convolution)
@@ -160,6 +177,8 @@ def _convolve(
         return _fake_convolve(input, weight, bias, size, forced, *geometry)
     tensors = (input, weight) if bias is None else (input, weight, bias)
     prepared = _prepared_convolution((hashable(*geometry), tuple(size), forced, LaunchSettings.current()), tensors)
+    if watching.watches:
+        prepared.count()
     if prepared.program:
         return prepared.run(*tensors)
     assert prepared.output_padding
@@ -187,20 +206,28 @@ convolve = _register(
 
 @cached_by_layout
 def _prepared_wgrad(
-    prologue: str, geometry: Geometry, forced: bool, settings: LaunchSettings, weight: Signature, *tensors: Signature
+    prologue: str,
+    plan: str,
+    geometry: Geometry,
+    forced: bool,
+    settings: LaunchSettings,
+    weight: Signature,
+    *tensors: Signature,
 ) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
     """The program, the strides of its result, and the output padding that PyTorch would need in its place."""
+    _require_one_kind(weight, *tensors[:2])
     shape, strides, dtype, device, _ = weight
     strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
     result, gradient, *inputs = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
     convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
     output_padding = convolution.output_padding(input.size, gradient.size)
     problem = WgradProblem.of(convolution, input, gradient, settings.allow_tf32)
-    return load_wgrad(problem, result, device, forced or output_padding is None), strides, output_padding
+    return load_wgrad(problem, result, device, forced or output_padding is None, plan), strides, output_padding
 
 
 def _wgrad(
     prologue: str,
+    plan: str,
     inputs: list[Tensor],
     gradient: Tensor,
     weight: Tensor,
@@ -212,7 +239,7 @@ def _wgrad(
         return torch.zeros_like(weight)
     (input, *further), (transposed, groups) = inputs, geometry[3:]
     program, strides, output_padding = _prepared_wgrad(
-        (prologue, hashable(*geometry), forced, settings), (weight, gradient, *inputs)
+        (prologue, plan, hashable(*geometry), forced, settings), (weight, gradient, *inputs)
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)
@@ -225,20 +252,26 @@ def _wgrad(
 
 
 def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
-    return _wgrad(_AS_IT_IS, [input], gradient, weight, forced, LaunchSettings.current(), *geometry)
+    settings = LaunchSettings.current()
+    if watching.watches and gradient.shape[0]:
+        program, *_ = _prepared_wgrad((_AS_IT_IS, "", hashable(*geometry), forced, settings), (weight, gradient, input))
+        title = f"weight gradient of {Convolution.of_weight(weight.shape, *geometry)}"
+        watching.count_eager_call(title, None if program else _NO_GAIN)
+    return _wgrad(_AS_IT_IS, "", [input], gradient, weight, forced, settings, *geometry)
 
 
 def _fused_weight_gradient(
-    prologue: str, inputs: list[Tensor], gradient: Tensor, weight: Tensor, *geometry: Any
+    prologue: str, plan: str, inputs: list[Tensor], gradient: Tensor, weight: Tensor, *geometry: Any
 ) -> Tensor:
-    return _wgrad(prologue, inputs, gradient, weight, True, LaunchSettings.current(), *geometry)
+    return _wgrad(prologue, plan, inputs, gradient, weight, True, LaunchSettings.current(), *geometry)
 
 
 # For graphs, as a region is.
 fused_weight_gradient = _register(
-    f"fused_weight_gradient(str prologue, Tensor[] inputs, Tensor gradient, Tensor weight, {_CONVOLUTION}) -> Tensor",
+    "fused_weight_gradient(str prologue, str plan, Tensor[] inputs, Tensor gradient, Tensor weight, "
+    f"{_CONVOLUTION}) -> Tensor",
     _fused_weight_gradient,
-    lambda prologue, inputs, gradient, weight, *_: torch.empty_like(weight),
+    lambda prologue, plan, inputs, gradient, weight, *_: torch.empty_like(weight),
 )
 weight_gradient = _register(
     f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, bool forced, {_CONVOLUTION}) -> Tensor",
@@ -252,7 +285,7 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
     samples, channels, *size = gradient.shape
     ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
     settings = LaunchSettings.current()
-    return _wgrad(_AS_IT_IS, [ones], gradient, weight, True, settings, (1,), (0,), (1,), False, 1).view(channels)
+    return _wgrad(_AS_IT_IS, "", [ones], gradient, weight, True, settings, (1,), (0,), (1,), False, 1).view(channels)
 
 
 bias_gradient = _register(

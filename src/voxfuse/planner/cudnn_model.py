@@ -85,9 +85,13 @@ def _gradient_seconds(problem: WgradProblem, gpu: Gpu) -> float:
     return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
+def pytorch_seconds(problem: RegionProblem | WgradProblem, gpu: Gpu) -> float:
+    return _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _gradient_seconds(problem, gpu)
+
+
 def fallback_reason(problem: RegionProblem | WgradProblem, seconds: float, gpu: Gpu) -> str | None:
     """`seconds` is our estimate, less any pass that PyTorch would need to write out the input."""
-    theirs = _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _gradient_seconds(problem, gpu)
+    theirs = pytorch_seconds(problem, gpu)
     if seconds * gpu.margin < theirs:
         return None
     return f"no clear gain on cuDNN (estimates: ours {seconds * 1e3:.3g} ms, PyTorch {theirs * 1e3:.3g} ms)"

@@ -1,8 +1,11 @@
 """Takes `convolution_backward` apart, so that each gradient is judged on its own."""
 
-from torch.fx import Node
+import dataclasses
+
+from torch.fx import Graph, Node
 
 from voxfuse import ops
+from voxfuse._compat.fx import OUTPUT_STRIDES, is_from_backward
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.choice import cheapest_candidate
 from voxfuse.graph.fusion.fallback import prepare_gradient_for_cudnn
@@ -20,11 +23,12 @@ from voxfuse.graph.match.nodes import (
     shape,
     value,
 )
-from voxfuse.graph.report import Decision
+from voxfuse.graph.report import Decision, undecided
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.ir.region import Convolution, as_text
-from voxfuse.planner.wgrad.search import plan_wgrad
+from voxfuse.ops.plans import best_plan
 
+IS_DGRAD = "voxfuse dgrad"  # a key of a node's meta
 _INPUT, _WEIGHT, _BIAS = range(3)
 
 
@@ -32,7 +36,7 @@ def _tensors(call: Node) -> list[Node]:
     return [named_arguments(call)[name] for name in ("grad_output", "input", "weight")]
 
 
-def _input_gradient(result: Node, gradient: Node, weight: Node, convolution: Convolution) -> Node:
+def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution) -> Node:
     """A convolution like any other, which is judged with its epilogue."""
     adjoint, build, size = convolution.adjoint(), Builder(result), shape(result)[2:]
     *geometry, groups = adjoint.arguments
@@ -42,19 +46,20 @@ def _input_gradient(result: Node, gradient: Node, weight: Node, convolution: Con
     else:
         node = build(ops.convolve, gradient, weight, None, list(size), False, *adjoint.arguments)
     node.meta["val"] = value(result)  # the region that replaces it can write any layout
+    node.meta[IS_DGRAD] = True
     return node
 
 
 def _return_with_strides_of(weight: Node, result: Node) -> None:
     """Inductor would give the gradient the layout of the convolution's input, and autograd would copy it back."""
-    promised = result.graph.output_node().meta.get("original_output_strides")
-    if promised and result.meta.get("partitioner_tag") == "is_backward" and value(weight).is_contiguous():
+    promised = result.graph.output_node().meta.get(OUTPUT_STRIDES)
+    if promised and is_from_backward(result) and value(weight).is_contiguous():
         for index, returned in enumerate(results_of(result.graph)):
             if returned is result or (returned in result.users and is_cast(returned)):
                 promised[index] = value(weight).stride()
 
 
-def _weight_gradient(result: Node, call: Node, convolution: Convolution, settings: CompileSettings) -> Decision:
+def _wgrad(result: Node, call: Node, convolution: Convolution, settings: CompileSettings) -> Decision:
     gradient, input, weight = _tensors(call)
     gpu, plain = settings.gpu(device_of(input)), PrologueCandidate.plain(input, convolution)
 
@@ -64,34 +69,46 @@ def _weight_gradient(result: Node, call: Node, convolution: Convolution, setting
         )
 
     choices = [plain] if convolution.transposed else prologue_candidates(input, convolution, call)
-    candidate = cheapest_candidate(choices, plain, problem_of, plan_wgrad, call, gpu, settings.forces(device_of(input)))
-    name = f"weight gradient of {convolution}"
+    decision = undecided(f"weight gradient of {convolution}", call, convolution, input, gradient)
+    forced = settings.forces(device_of(input))
+    candidate, decision = cheapest_candidate(decision, choices, plain, problem_of, call, gpu, forced)
     _return_with_strides_of(weight, result)
-    if isinstance(candidate, str):
+    if candidate is None:
         prepare_gradient_for_cudnn(call, result, input, weight)
-        return Decision(name, fallback=candidate)
+        return decision
     problem, build = problem_of(candidate), Builder(result)
+    plan = best_plan(problem, gpu)
     arguments = (
         as_text(candidate.prologue),
+        plan.config.as_text(),
         candidate.arguments(build),
         gradient,
         weight,
         *candidate.convolution.arguments,
     )
     replace(result, build(ops.fused_weight_gradient, *arguments))
-    return Decision(name, plan=plan_wgrad(problem, gpu), problem=problem, read_through=candidate.titles)
+    return dataclasses.replace(decision, plan=plan, problem=problem)
 
 
-def split_backward(call: Node, settings: CompileSettings) -> list[Decision]:
+def _split(call: Node, settings: CompileSettings) -> list[Decision]:
     if not (convolution := convolution_of(call)):
         return []
     gradient, input, weight = _tensors(call)
     if reason := unsupported_reason(input, weight, settings):
-        return [Decision(f"gradients of {convolution}", fallback=reason)]
+        return [
+            dataclasses.replace(
+                undecided(f"gradients of {convolution}", call, convolution, input, gradient), fallback=reason
+            )
+        ]
     results = {user.args[1]: user for user in call.users}
     call.update_arg(len(call.args) - 1, [False, True, False])
     if result := results.get(_INPUT):
-        replace(result, _input_gradient(result, gradient, weight, convolution))
+        replace(result, _dgrad(result, gradient, weight, convolution))
     if result := results.get(_BIAS):
         replace(result, Builder(result)(aten.sum.dim_IntList, gradient, [0, 2, 3, 4]))
-    return [_weight_gradient(results[_WEIGHT], call, convolution, settings)] if _WEIGHT in results else []
+    return [_wgrad(results[_WEIGHT], call, convolution, settings)] if _WEIGHT in results else []
+
+
+def split_backward(graph: Graph, settings: CompileSettings) -> list[Decision]:
+    calls = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
+    return [decision for call in calls for decision in _split(call, settings)]

@@ -14,12 +14,12 @@ from voxfuse.graph.match.aten_ops import (
     is_float,
     is_pool,
     is_random,
-    pointwise_operation,
     read_constant,
     read_pointwise,
     read_pool,
     read_reduction,
 )
+from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.materialization import cone_of, is_materialized
 from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, shape, value
@@ -48,10 +48,6 @@ class FusionGroup:
         return sorted({*with_operands, *filter(reduces_channels, members), *self.reduced})
 
 
-def _is_graph_output(node: Node) -> bool:
-    return any(user.op == "output" for user in node.users)
-
-
 def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> str | None:
     if any(map(is_random, [operand, *operand.all_input_nodes])):
         return "it draws random numbers"
@@ -70,8 +66,7 @@ def _borrowable(operand: Node, conv: ConvNode, descendants: Collection[Node]) ->
     if operand in descendants or not is_volume(operand) or not lies_on(operand, conv):
         return ()
     cone = cone_of(operand, conv.node)
-    # A test for equality may look for the very bits that Inductor's arithmetic gave.
-    return cone.nodes if cone and not {"Equal", "NotEqual"} & set(map(pointwise_operation, cone.nodes)) else ()
+    return cone.nodes if cone and not any(map(is_compared, cone.nodes)) else ()
 
 
 def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[Node]) -> str | None:
@@ -88,22 +83,19 @@ def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[N
     return None
 
 
-def _reduction_refusal(node: Node, after_saved: Collection[Node]) -> str | None:
+def _reduction_refusal(node: Node) -> str | None:
     reduction = read_reduction(node)
     assert reduction
     if not is_canonical(node, reduction) or (reduction.axes == CHANNELS and not reduces_channels(node)):
         return "kernels have no such reduction over these axes"
     if reduction.axes in IN_PLANE and len(reduction.source.users) > 1:
         return "its input is needed elsewhere, and one pass serves both"
-    if reduction.kind in ("Max", "Min") and reduction.source in after_saved:
-        # The backward pass would recompute the input, and look for the elements that equal our result bit for bit.
-        return "its gradient needs the same rounding as the backward pass"
     return None
 
 
 def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
     conv = group.conv.node
-    descendants, after_saved = {conv}, set[Node]()
+    descendants = {conv}
     group.members[conv], node = None, conv
     while (node := node.next).op != "output":
         if descendants.isdisjoint(node.all_input_nodes):
@@ -121,14 +113,12 @@ def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
         elif is_pool(node):
             refusal = None if read_pool(result) else "its windows overlap or are padded, or its indices are needed"
         else:
-            refusal = _reduction_refusal(node, after_saved) if read_reduction(node) else "kernels have no stage for it"
+            refusal = _reduction_refusal(node) if read_reduction(node) else "kernels have no stage for it"
 
         if refusal:
             group.refusals[node] = refusal
         elif read_pointwise(node) or reduces_channels(node):
             group.members[node] = None
-            if any(source in after_saved or _is_graph_output(source) for source in sources):
-                after_saved.add(node)
         else:
             group.reduced[result] = sources[0]
 
@@ -136,7 +126,7 @@ def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
 def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
     """A truth value cannot be stored. One that is wider than the convolution's output is cheaper worked out again."""
     call = read_pointwise(member)
-    if not call or not is_float(member):
+    if not call or not is_float(member) or is_compared(member):
         return is_float(member)
     if call.operation == "Cast":
         return bool(value(call.arguments[0]).itemsize >= value(member).itemsize)
@@ -158,7 +148,7 @@ def _choose_stores(group: FusionGroup) -> None:
     available = set[Node]()
     for member in group.members:
         sources = [other for other in member.all_input_nodes if other in group.members]
-        follows_stores = bool(sources) and available.issuperset(sources)
+        follows_stores = bool(sources) and available.issuperset(sources) and not is_compared(member)
         if member in wanted and not (follows_stores and all(map(inductor_can_fuse, group.outside_users(member)))):
             group.stored.append(member)
         if member in wanted or follows_stores:

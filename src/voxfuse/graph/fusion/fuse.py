@@ -3,22 +3,28 @@
 from dataclasses import replace
 from math import prod
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from voxfuse import ops
+from voxfuse._compat.fx import stable_topological_sort
 from voxfuse.config import CompileSettings
+from voxfuse.graph.fusion.aliasing import outputs_kept_apart
+from voxfuse.graph.fusion.backward import IS_DGRAD
 from voxfuse.graph.fusion.choice import cheapest_candidate
 from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
 from voxfuse.graph.fusion.lower import Lowering
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
 from voxfuse.graph.match.aten_ops import read_pointwise
-from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
+from voxfuse.graph.match.comparisons import is_compared
+from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, unsupported_reason
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import device_of, title
-from voxfuse.graph.report import Decision
+from voxfuse.graph.report import Decision, undecided
+from voxfuse.ops.plans import best_plan
 from voxfuse.planner.arch import LAUNCH_SECONDS
-from voxfuse.planner.conv.search import can_fuse, plan_region
+from voxfuse.planner.conv.search import can_fuse
 
 
 def _largest_that_fits(conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings) -> Lowering:
@@ -49,12 +55,14 @@ def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
     waiting = all(group.refusals.get(user) == NEEDS_STATISTIC for user in users)
     if not (group.reduced and users and waiting and all(map(group.outside_users, group.stored))):
         return False
+    if any(map(is_compared, group.members)):  # The second run may add up its products in another order.
+        return False
     if any(map(_leads_to_convolution, users)):  # its prologue saves the same pass
         return False
     gpu, storing = settings.gpu(device_of(group.conv.node)), lowering.problem(settings)
     first_run = Lowering(replace(group, stored=[]), lowering.candidate).problem(settings)
     # The launches of a second run stand against those of the pass that it saves.
-    seconds = plan_region(first_run, gpu).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
+    seconds = best_plan(first_run, gpu).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
     return seconds < 2 * (storing.bytes - first_run.bytes) / gpu.bandwidth
 
 
@@ -75,43 +83,55 @@ def _recompute(group: FusionGroup) -> None:
             user.replace_input_with(node, copy_of(node))
 
 
-def fuse(conv: ConvNode, settings: CompileSettings, rules: list[str]) -> Decision:
-    name = str(conv.convolution)
+def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
+    name = f"input gradient of {conv.convolution.adjoint()}" if conv.node.meta.get(IS_DGRAD) else str(conv.convolution)
+    decision, rules = undecided(name, conv.node, conv.convolution, conv.input, conv.node), list(rules_of(conv.node))
     if reason := unsupported_reason(conv.input, conv.weight, settings):
-        return Decision(name, fallback=reason)
+        return replace(decision, fallback=reason)
     gpu, plain = settings.gpu(device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
     choices = list(prologue_candidates(conv.input, conv.convolution, conv.node))
     group = _largest_that_fits(conv, choices[0], settings).group
-    candidate = cheapest_candidate(
+    candidate, decision = cheapest_candidate(
+        decision,
         choices,
         plain,
         lambda candidate: Lowering(group, candidate).problem(settings),
-        plan_region,
         conv.node,
         gpu,
         forced=conv.forced or settings.forces(device_of(conv.node)),
     )
-    if isinstance(candidate, str):
+    if candidate is None:
         prepare_for_cudnn(conv)
-        return Decision(name, fallback=candidate, rules=tuple(dict.fromkeys(rules)))
+        return replace(decision, rules=tuple(rules), is_decided_at_run_time=conv.node.target is ops.convolve)
 
     lowering = Lowering(group, candidate)
     if _should_recompute(lowering, settings):
         _recompute(lowering.group)
         lowering, rules = _largest_that_fits(conv, lowering.candidate, settings), [*rules, "recompute the convolution"]
     problem = lowering.problem(settings)
-    group = lowering.group
+    group, plan = lowering.group, best_plan(problem, gpu)
     fused = sorted(
         node for node in (*group.members.keys() & lowering.index_of, *group.reduced) if node is not conv.node
     )
-    decision = Decision(
-        name,
-        plan=plan_region(problem, gpu),
+    decision = replace(
+        decision,
+        plan=plan,
         problem=problem,
-        read_through=lowering.candidate.titles,
         fused=tuple(dict.fromkeys(["bias"] * (conv.bias is not None) + [title(node) for node in fused])),
         rules=tuple(dict.fromkeys(rules + ["skip unread outputs"] * (prod(problem.size) < prod(problem.full_size)))),
         stops=tuple(dict.fromkeys(f"{title(node)}: {reason}" for node, reason in group.refusals.items())),
     )
-    lowering.install()
+    lowering.install(plan)
     return decision
+
+
+def fuse_regions(graph: Graph, settings: CompileSettings) -> list[Decision]:
+    """Takes the convolutions in order. It looks again after each, since fusing one may add a second run of it."""
+    decisions, seen = [], set()
+    with outputs_kept_apart(graph):
+        while conv := next(filter(None, (read_conv_node(node) for node in graph.nodes if node not in seen)), None):
+            seen.add(conv.node)
+            if conv.node.users:
+                decisions.append(fuse(conv, settings))
+                stable_topological_sort(graph)
+    return decisions

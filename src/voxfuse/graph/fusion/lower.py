@@ -21,6 +21,7 @@ from voxfuse.graph.match.aten_ops import (
     read_pool,
     read_reduction,
 )
+from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import (
     Builder,
@@ -36,6 +37,7 @@ from voxfuse.graph.match.nodes import (
 )
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import CHANNELS_LAST, WHOLE_DEPTH, Expr, Output, Region, as_text
+from voxfuse.planner.plan import Plan
 
 
 def _finished(build: Builder, node: Node, windows: Node, kind: str) -> Node:
@@ -84,9 +86,9 @@ class Lowering:
         if argument not in self.index_of:
             computed = argument in self.group.members or argument in self.group.borrowed
             self.index_of[argument] = self._compute(argument) if computed else self._read(argument)
-        # Whatever follows a stored value must see it as the rest of the graph does.
+        # Whatever follows a stored or compared value must see it as the rest of the graph does.
         expr = self.index_of[argument]
-        return self._rounded(expr, argument) if argument in self.group.stored else expr
+        return self._rounded(expr, argument) if argument in self.group.stored or is_compared(argument) else expr
 
     def _read(self, operand: Node, axes_after: int = 0) -> int:
         self._operands.append((operand, axes_after))
@@ -131,12 +133,20 @@ class Lowering:
         operands = tuple(layout_hint(operand, axes_after) for operand, axes_after in self._operands)
         return self.group.conv.problem(self.region, self.candidate.layout, operands, settings)
 
-    def install(self) -> None:
+    def install(self, plan: Plan[Any]) -> None:
         """The new nodes may come before their operands. The caller sorts the graph."""
         conv, build = self.group.conv, Builder(self.group.conv.node)
         operands = [build.reshape(node, padded_shape(node, 5 - after) + (1,) * after) for node, after in self._operands]
         size = list(shape(conv.node)[2:])
-        call = build(ops.run_region, as_text(self.region), self.candidate.arguments(build), conv.weight, operands, size)
+        call = build(
+            ops.run_region,
+            as_text(self.region),
+            self.candidate.arguments(build),
+            conv.weight,
+            operands,
+            size,
+            plan.config.as_text(),
+        )
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
             result = _finished(build, node, outputs[output], output.reduction) if output.ragged else outputs[output]

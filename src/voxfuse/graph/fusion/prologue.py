@@ -7,11 +7,22 @@ from itertools import chain
 import torch
 from torch.fx import Node
 
+from voxfuse import ops
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.graph.match.aten_ops import is_float, read_constant, read_pointwise
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
 from voxfuse.graph.match.materialization import Cone, cone_of, convolutions_after, is_copy, is_materialized
-from voxfuse.graph.match.nodes import Builder, aten, is_channels_last, layout_hint, padded_shape, shape, title, value
+from voxfuse.graph.match.nodes import (
+    Builder,
+    aten,
+    is_channels_last,
+    layout_hint,
+    padded_shape,
+    same,
+    shape,
+    title,
+    value,
+)
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Expr, Piece, Prologue, triple
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
@@ -122,8 +133,15 @@ class _Walk:
             node = node.all_input_nodes[0]
         return node if read_cat(node) or (is_materialized(node, self._reader) and _is_like(node, self._input)) else top
 
+    def _pads_itself(self, convolution: Convolution, axis: int) -> bool:
+        """Our own operator names its output size, and so may pad after the end alone, as an even kernel does."""
+        if self._reader.target is not ops.convolve or convolution.padding[axis]:
+            return convolution.padding[axis] > 0
+        return not same(shape(self._reader)[2 + axis], convolution.output_size(shape(self._input)[2:])[axis])
+
     def _unpadded(self, convolution: Convolution) -> tuple[Node, Convolution, tuple[str, ...]]:
-        amounts, edges = list(convolution.padding), ["Zeros" if n else "" for n in convolution.padding]
+        amounts = list(convolution.padding)
+        edges = ["Zeros" if self._pads_itself(convolution, axis) else "" for axis in range(3)]
 
         def takes(node: Node) -> bool:
             paddings = None if convolution.transposed else read_padding(node)

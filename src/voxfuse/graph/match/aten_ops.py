@@ -2,11 +2,13 @@
 
 import operator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from voxfuse._compat.fx import on_real_tensors
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, named_arguments, packet, prims, same_shape, shape, value
 from voxfuse.ir.region import Triple, triple
@@ -123,9 +125,18 @@ def read_pointwise(node: Node) -> Pointwise | None:
 
 
 def read_constant(argument: Any) -> float | None:
+    """Returns the value of a number, or of a tensor that is filled with one, as that tensor's dtype holds it."""
     if isinstance(argument, Node) and packet(argument) in (aten.full, aten.scalar_tensor):
-        argument = argument.args[-1]
+        dtype, fill = value(argument).dtype, argument.args[-1]
+        return _in_dtype(repr(fill), fill, dtype) if isinstance(fill, (int, float)) and not dtype.is_complex else None
     return float(argument) if isinstance(argument, (int, float)) else None
+
+
+@cache
+def _in_dtype(text: str, number: float, dtype: torch.dtype) -> float:
+    """The text keeps 0.0 and -0.0 apart in the cache."""
+    with on_real_tensors():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 
 def is_reshape(node: Node) -> bool:

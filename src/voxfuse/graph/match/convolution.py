@@ -11,6 +11,8 @@ from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import Convolution, Region, triple
 
+_RULES = "voxfuse rules"
+
 
 @dataclass(frozen=True)
 class ConvNode:
@@ -34,6 +36,8 @@ def unsupported_reason(input: Node, weight: Node, settings: CompileSettings) -> 
         return "it has nothing to multiply"
     emulating = settings.emulate or bool(settings.assumed_gpu)
     reason = config.unsupported_reason(device_of(input), value(input).dtype, emulating)
+    if device_of(weight) != device_of(input):
+        reason = f"the input is on {device_of(input)} and the weight on {device_of(weight)}"
     if reason and settings.strict:
         raise config.strict_error(reason)
     return reason
@@ -55,3 +59,12 @@ def read_conv_node(node: Node) -> ConvNode | None:
     arguments = named_arguments(node)
     tensors = arguments["input"], arguments["weight"], arguments["bias"]
     return ConvNode(node, convolution, *tensors, arguments.get("forced", False))
+
+
+def note_rule(convolution: Node, rule: str) -> None:
+    """Remembers for `explain` that a rewrite applied. Tracing carries `custom` from Dynamo's graph to ATen's."""
+    convolution.meta["custom"] = {**convolution.meta.get("custom", {}), _RULES: (*rules_of(convolution), rule)}
+
+
+def rules_of(convolution: Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(convolution.meta.get("custom", {}).get(_RULES, ())))

@@ -1,7 +1,8 @@
 """Padding, `cat` and nearest upsampling, as they appear after Inductor's decompositions.
 
 Replicate and reflect padding and upsampling arrive as indexing. They are told apart by the values of their indices.
-Where sizes are symbolic those show only one case, so padding must also bear its name, and upsampling is not read.
+Where sizes are symbolic those show only one case. Then padding must also bear its name, and the indices of upsampling
+must be a quotient, as pre_grad/upsampling.py writes them.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from voxfuse._compat.fx import on_real_tensors
-from voxfuse.graph.match.aten_ops import is_reshape
+from voxfuse.graph.match.aten_ops import is_reshape, unreshaped
 from voxfuse.graph.match.nodes import (
     all_ones,
     aten,
@@ -67,6 +68,7 @@ class _Indexing:
     before: int  # the axis's length
     after: int
     symbols: list[Any]  # that the sources depend on
+    index: Node
 
     @property
     def is_static(self) -> bool:
@@ -90,7 +92,7 @@ def _indexings(node: Node) -> dict[int, _Indexing] | None:
             return None
         with on_real_tensors():
             sources = tensor.flatten().tolist()
-        found[axis - 2] = _Indexing(sources, shape(node.all_input_nodes[0])[axis], shape(node)[axis], symbols)
+        found[axis - 2] = _Indexing(sources, shape(node.all_input_nodes[0])[axis], shape(node)[axis], symbols, index)
     return found
 
 
@@ -132,6 +134,17 @@ def read_padding(node: Node) -> dict[int, Padding] | None:
     return paddings
 
 
+def _is_quotient(indexing: _Indexing, factor: int) -> bool:
+    """Returns whether the indices are arange(length * factor) // factor for every length."""
+    node = unreshaped(indexing.index)
+    if node.target is aten.div.Tensor_mode and node.args[1] == factor:
+        node = unreshaped(node.all_input_nodes[0])
+    elif factor > 1:
+        return False
+    counts = packet(node) is prims.iota and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+    return counts and same(indexing.after, indexing.before * factor)
+
+
 def read_upsampling(node: Node) -> Triple | None:
     if (indexings := _indexings(node)) is None:
         return None
@@ -139,7 +152,7 @@ def read_upsampling(node: Node) -> Triple | None:
     for axis, each in indexings.items():
         factors[axis] = factor = len(each.sources) // hint(each.before)
         repeats = factor and each.sources == [i for i in range(hint(each.before)) for _ in range(factor)]
-        if not (repeats and each.is_static):
+        if not (repeats and (each.is_static or _is_quotient(each, factor))):
             return None
     return triple(factors)
 

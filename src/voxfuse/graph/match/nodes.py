@@ -18,7 +18,14 @@ from voxfuse.ir.region import Order
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _UNKNOWN_SIZE = 16
-_INHERITED_META = ("original_aten", "stack_trace", "source_fn_stack", "nn_module_stack", "mutation_region_id")
+_INHERITED_META = (
+    "original_aten",
+    "stack_trace",
+    "source_fn_stack",
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "mutation_region_id",
+)
 
 
 def value(node: Node) -> Any:

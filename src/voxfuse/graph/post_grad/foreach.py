@@ -9,9 +9,9 @@ from math import prod
 
 from torch.fx import Graph, Node
 
+from voxfuse._compat.fx import REALIZE
 from voxfuse.graph.match.aten_ops import inductor_can_fuse, is_float, is_reshape, read_pointwise, unreshaped
 from voxfuse.graph.match.nodes import Builder, aten, shape
-from voxfuse.graph.post_grad.realize import STORED
 
 _MOST_ELEMENTS = 2**20
 _FEWEST_VALUES = 4
@@ -38,7 +38,7 @@ def _batch_first_values(graph: Graph) -> None:
         is_elementwise = read_pointwise(node) or is_reshape(node) or node.target is aten.expand.default
         if is_elementwise and _is_small(node) and early.issuperset(node.all_input_nodes):
             early.add(node)
-            is_written = node.meta.get(STORED) or not all(map(inductor_can_fuse, node.users))
+            is_written = node.meta.get(REALIZE) or not all(map(inductor_can_fuse, node.users))
             if is_written and read_pointwise(unreshaped(node)):
                 values[unreshaped(node)] = None
     if len(values) < _FEWEST_VALUES:
@@ -50,7 +50,7 @@ def _batch_first_values(graph: Graph) -> None:
     first = next(node for node in graph.nodes if node.op != "placeholder" and node not in sources)
     for node in sorted(sources):
         first.prepend(node)
-        node.meta.pop(STORED, None)
+        node.meta.pop(REALIZE, None)
     _together(list(values), first, sources)
 
 

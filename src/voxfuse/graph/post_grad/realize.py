@@ -12,7 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from voxfuse import ops
+from voxfuse._compat.fx import REALIZE, ROUND_AS_EAGER
 from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
+from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -27,7 +29,6 @@ from voxfuse.graph.match.nodes import (
 from voxfuse.graph.post_grad.channels_last import CONVOLUTIONS
 
 THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
-STORED = "inductor_realize_to_strides"  # in a node's meta
 _LARGEST_UNROLLED_WINDOW = 8
 
 
@@ -75,4 +76,13 @@ def mark_stored_values(graph: Graph) -> None:
             stored += [other for other in operands if not is_volume(other) and _is_recomputed(other)]
     for node in stored:
         if node.op == "call_function":
-            node.meta[STORED] = True
+            node.meta[REALIZE] = True
+
+
+def compute_compared_values_once(graph: Graph) -> None:
+    """Inductor would compute a value again for each user, and skip its rounding to 16 bits for some of them."""
+    for node in graph.nodes:
+        if is_compared(node) and node.op == "call_function" and is_tensor(node):
+            node.meta[ROUND_AS_EAGER] = True
+            if len(node.users) > 1 and _is_recomputed(node):
+                node.meta[REALIZE] = True

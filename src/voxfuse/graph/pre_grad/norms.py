@@ -5,18 +5,22 @@ from inspect import signature
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.nn import functional
 
 from voxfuse import ops
-from voxfuse.graph.pre_grad.trilinear import gather_trilinear_gradients
+from voxfuse.graph.match.convolution import note_rule
 
 _CONVOLUTIONS = (torch.conv3d, torch.conv_transpose3d, ops.convolve)
-_RULES = "voxfuse rules"
 
 
-def _example(node: Node) -> Any:
+def _example(node: Any) -> Any:
     return node.meta["example_value"]
+
+
+def _cast(graph: Graph, node: Node, dtype: torch.dtype, layout: torch.memory_format | None = None) -> Node:
+    """AOTAutograd would not cache a graph that calls a method on a node which Dynamo did not make."""
+    return graph.call_function(torch.ops.aten.to.dtype, (node, dtype), {"memory_format": layout})
 
 
 def _per_volume_arguments(node: Node) -> dict[str, Any] | None:
@@ -39,16 +43,19 @@ def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node |
     is_alone = convolution.target in _CONVOLUTIONS and len(convolution.users) == 1
     if not is_alone or len(convolution.args) < 3 or not isinstance(bias := convolution.args[2], Node):
         return weight
+    ours, filters = _example(bias), _example(convolution.args[1])
+    if (ours.shape, ours.dtype, ours.device) != (_example(convolution).shape[1:2], filters.dtype, filters.device):
+        return weight  # PyTorch may refuse this bias, so it must stay in the call.
     convolution.update_arg(2, None)
-    convolution.meta["custom"] = {**convolution.meta.get("custom", {}), _RULES: ["cancel the bias"]}
+    note_rule(convolution, "cancel the bias")
     like = _example(weight or bias)
-    zeros = graph.call_method("to", (graph.call_function(operator.mul, (bias, 0.0)), like.dtype))
+    zeros = _cast(graph, graph.call_function(operator.mul, (bias, 0.0)), like.dtype)
     weight = graph.call_function(operator.add, (zeros, weight or 1))
     weight.meta["example_value"] = like
     return weight
 
 
-def _rewrite_per_volume_norms(graph: Graph) -> None:
+def rewrite_per_volume_norms(graph: Graph) -> None:
     """Each becomes a group norm, whose decomposition keeps the layout."""
     for node in list(graph.nodes):
         if not (arguments := _per_volume_arguments(node)):
@@ -56,23 +63,12 @@ def _rewrite_per_volume_norms(graph: Graph) -> None:
         input, result = arguments["input"], _example(node)
         with graph.inserting_before(node):
             if weight := _cancel_bias(graph, input, arguments["weight"]):
-                input = graph.call_method("to", (input, _example(weight).dtype))
+                input = _cast(graph, input, _example(weight).dtype)
             normalised = graph.call_function(
                 functional.group_norm, (input, result.shape[1], weight, arguments["bias"], arguments["eps"])
             )
             # Autocast widens a group norm's result, but not an instance norm's.
             layout = torch.contiguous_format if node.target is functional.instance_norm else torch.preserve_format
-            narrowed = graph.call_method("to", (normalised, result.dtype), {"memory_format": layout})
+            narrowed = _cast(graph, normalised, result.dtype, layout)
         node.replace_all_uses_with(narrowed, propagate_meta=True)
         graph.erase_node(node)
-
-
-def replace_early(module: GraphModule) -> None:
-    _rewrite_per_volume_norms(module.graph)
-    gather_trilinear_gradients(module.graph)
-    module.recompile()
-
-
-def early_rules(convolution: Node) -> list[str]:
-    """That were applied to a convolution of an ATen graph."""
-    return list(convolution.meta.get("custom", {}).get(_RULES, []))

@@ -27,6 +27,7 @@ from voxfuse.graph.match.nodes import (
     prims,
     same_shape,
     shape,
+    title,
     value,
 )
 from voxfuse.graph.match.provenance import Provenance
@@ -82,14 +83,16 @@ def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | No
 
 
 def fold_scales(node: Node, build: Builder, provenance: Provenance) -> Node | None:
-    """(y * a) * b = y * (a * b) for per-channel tensors, as in an eval-mode BatchNorm, and the same for sums."""
+    """Rewrites (y * a) * b as y * (a * b) within a BatchNorm, whose kernel in PyTorch does the same.
+
+    Elsewhere it would be wrong, since a * b can overflow where neither of the model's own products does.
+    """
     inner = _affine_source(node, provenance)
     source = inner and len(inner.users) == 1 and _affine_source(inner, provenance)
     if (
         not inner
         or not source
-        or inner.target is not node.target
-        or node.target not in (aten.mul.Tensor, aten.add.Tensor)
+        or not all(n.target is aten.mul.Tensor and "batch_norm" in title(n) for n in (inner, node))
     ):
         return None
     first, second = (

@@ -1,13 +1,13 @@
 """Applies the rewrite rules until none matches."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 from torch.fx import Graph, Node
 
 from voxfuse.config import CompileSettings
 from voxfuse.graph.match.aten_ops import unreshaped
-from voxfuse.graph.match.nodes import Builder, is_tensor, replace
+from voxfuse.graph.match.convolution import note_rule, read_conv_node
+from voxfuse.graph.match.nodes import Builder, is_tensor, reads_strides, replace
 from voxfuse.graph.match.provenance import Provenance
 from voxfuse.graph.simplify import algebra, canonicalize
 
@@ -32,9 +32,9 @@ def _convolution_behind(node: Node, provenance: Provenance) -> Node:
     return provenance.convs[found].node
 
 
-def apply_rules(graph: Graph, settings: CompileSettings) -> dict[Node, list[str]]:
-    """Returns the names of the rules that were applied behind each convolution."""
-    applied: dict[Node, list[str]] = defaultdict(list)
+def simplify(graph: Graph, settings: CompileSettings) -> None:
+    if reads_strides(graph) or not any(map(read_conv_node, graph.nodes)):
+        return
     changed = True
     while changed:
         changed, provenance = False, Provenance(settings)
@@ -45,13 +45,12 @@ def apply_rules(graph: Graph, settings: CompileSettings) -> dict[Node, list[str]
             build = Builder(node)
             for rule in RULES:
                 if replacement := rule(node, build, provenance):
-                    names = applied[_convolution_behind(node, provenance)]
-                    names.append(rule.__name__.replace("_", " "))
+                    convolution = _convolution_behind(node, provenance)
+                    note_rule(convolution, rule.__name__.replace("_", " "))
                     for built in build.built:
                         provenance.learn(built)
                     if rule is algebra.mean_before_convolution:
-                        applied[replacement] = names
+                        replacement.meta["custom"] = convolution.meta["custom"]
                     replace(node, replacement)
                     changed = True
                     break
-    return applied

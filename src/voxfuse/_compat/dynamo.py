@@ -1,0 +1,86 @@
+"""The private APIs of Dynamo: its guards, its state while it traces, and its errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._dynamo import config, utils
+from torch._dynamo.exc import TorchRuntimeError as TorchRuntimeError
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._guards import TracingContext
+from torch.fx import Node
+from torch.fx.experimental import _config as shape_config
+
+from voxfuse._compat import faults
+
+_GLOBAL_HOOKS = {f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")}
+
+
+def add_guard(check: Callable[[], bool], description: str) -> None:
+    """Makes the graph that is being compiled serve only the calls for which `check()` holds."""
+
+    def add_check(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: check(), [description], guard.user_stack)
+
+    install_guard(GlobalStateSource().make_guard(add_check))
+
+
+def add_missing_module_guards() -> None:
+    """Dynamo skips these checks, and would go on in silence with the graph of the model as it was."""
+    for guard in list(TracingContext.get().guards_context.dynamo_guards):
+        source, check = guard.originating_source, guard.inner_create_fn()
+        is_global_hooks = isinstance(source, AttrSource) and source.member in _GLOBAL_HOOKS
+        if is_global_hooks or check is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            if faults.UNGUARDED_HOOKS.is_present:
+                install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif check is GuardBuilder.TENSOR_MATCH and faults.UNGUARDED_PARAMETERS.is_present:  # noqa: SIM102
+            if guard.source.is_unspecialized_nn_module():
+                # It checks the whole parameter as soon as there is one attribute to check.
+                install_guard(AttrSource(source, "requires_grad").make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def nodes_kept_by_python() -> set[Node]:
+    """Returns the tensors that the traced code stored in objects that outlive it, as a hook that collects them does."""
+    effects, found = InstructionTranslator.current_tx().output.side_effects, set[Node]()
+
+    def note(variable: VariableTracker) -> None:
+        if issubclass(type(variable), TensorVariable):
+            found.add(variable.as_proxy().node)
+
+    for variable in effects._get_modified_vars():
+        if variable.source is not None:
+            stored = effects.store_attr_mutations.get(variable)
+            VariableTracker.visit(note, list(stored.values()) if stored else variable)
+    return found
+
+
+@contextmanager
+def only_sizes_free() -> Iterator[None]:
+    """With `dynamic=True` Dynamo would also free Python's floats, and tie together sizes that happen to be equal."""
+    with config.patch(specialize_float=True), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[str]]:
+    """Collects the cause and the place of each graph break within the block."""
+    reasons, found = utils.graph_break_reasons, list[str]()
+    known = len(reasons)
+    yield found
+    for reason in reasons[known:]:
+        place = (
+            f" ({Path(reason.user_stack[-1].filename).name}:{reason.user_stack[-1].lineno})"
+            if reason.user_stack
+            else ""
+        )
+        found.append(str(reason.reason).strip().splitlines()[0] + place)
+
+
+def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns the Inductor settings that these arguments of `torch.compile` stand for, or raises its error."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config

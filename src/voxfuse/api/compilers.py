@@ -1,0 +1,60 @@
+"""Connects a model's entries to `torch.compile`. Importing this loads Dynamo and Inductor, which takes seconds."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from voxfuse import backend
+from voxfuse._compat import dynamo, patches
+from voxfuse.api.entry import ActivationKept, Compiler
+
+Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def _keeps_activation(module: GraphModule) -> bool:
+    """Returns whether Python keeps a value that the graph goes on to use. Autograd could not see that use."""
+    kept, activations = dynamo.nodes_kept_by_python(), set[Node]()
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        is_input = (
+            node.op == "placeholder" and isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+        )
+        if (is_input and value.dim() > 3) or not activations.isdisjoint(node.all_input_nodes):
+            activations.add(node)
+            is_used = any(user.op != "output" for user in node.users)
+            if node in kept and is_used and not is_input and value.requires_grad:
+                return True
+    return False
+
+
+def _raise_activation_kept(*_: Any) -> Any:
+    raise ActivationKept
+
+
+def _for_whole_modules(inner: Backend) -> Backend:
+    def compile_whole_module(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return _raise_activation_kept if _keeps_activation(module) else inner(module, inputs)
+
+    return patches.mark_backend(compile_whole_module)  # type: ignore[no-any-return]
+
+
+def _with_free_sizes(compiled: Callable[..., Any], *arguments: Any) -> Any:
+    with dynamo.only_sizes_free():
+        return compiled(*arguments)
+
+
+def compiler_with(inner: Backend, dynamic: bool | None, **others: Any) -> Compiler:
+    backends = {False: inner, True: _for_whole_modules(inner)}
+
+    def compile(function: Callable[..., Any], is_whole: bool) -> Callable[..., Any]:
+        compiled = torch.compile(function, backend=backends[is_whole], dynamic=dynamic)
+        return partial(_with_free_sizes, compiled) if dynamic else compiled
+
+    return Compiler(compile, (dynamo.TorchRuntimeError,), **others)
+
+
+def fusing_compiler(dynamic: bool | None) -> Compiler:
+    return compiler_with(backend.compile_graph, dynamic)

@@ -1,0 +1,54 @@
+"""The eager tier: it runs the convolutions of an optimised model that are in no compiled graph as drop-ins."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from voxfuse import functional
+from voxfuse._compat.eager import function_mode_popped, has_dispatch_mode, outside_dynamo, top_function_mode
+from voxfuse.config import switches
+from voxfuse.ops import watching
+
+DROP_INS: dict[Any, Callable[..., Any]] = {
+    torch.conv3d: functional.conv3d,
+    torch.conv_transpose3d: functional.conv_transpose3d,
+}
+
+
+class EagerTier(TorchFunctionMode):
+    """A mode sees every call, whichever module, hook or helper makes it. `cause` says why there is no graph."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__()
+        self.cause = cause
+
+    @outside_dynamo
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # What Dynamo traces goes into a graph, where our passes find it.
+        if torch.compiler.is_dynamo_compiling() or function not in DROP_INS:
+            return function(*args, **(kwargs or {}))
+        return self.convolve(function, args, kwargs or {})
+
+    def convolve(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if has_dispatch_mode() and not switches.strict:
+            # A mode such as FlopCounterMode knows PyTorch's operators, and would miss ours.
+            watching.count_eager_call(function.__name__, "a TorchDispatchMode is active")
+            return function(*args, **kwargs)
+        watching.cause.text = self.cause
+        try:
+            return DROP_INS[function](*args, **kwargs)
+        finally:
+            watching.cause.text = ""
+
+
+def enclosing_tier() -> EagerTier | None:
+    mode = top_function_mode()
+    return mode if isinstance(mode, EagerTier) else None
+
+
+def suspended() -> AbstractContextManager[Any]:
+    """Hides the enclosing tier from Dynamo, which would otherwise trace it again for every operator."""
+    return function_mode_popped() if enclosing_tier() else nullcontext()

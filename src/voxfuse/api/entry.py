@@ -1,0 +1,186 @@
+"""What calling an optimised module does. It runs the module as one graph if it can, and otherwise goes a level down."""
+
+import logging
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxfuse._compat import eager
+from voxfuse._compat.eager import CALL_SLOT, ModuleCall, call_plain, never_compiled, outside_dynamo
+from voxfuse.api import eager_tier, subclasses
+from voxfuse.api.eager_tier import EagerTier
+
+_CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d)
+_NOTHING = nullcontext()
+_serial_numbers = count()
+
+
+class NoGraph(Enum):
+    """Why a module does not run as one graph. `watch()` and `explain` show these texts."""
+
+    NOT_ASKED = "the model was optimised with compile=False"
+    ALONE = "it was called by itself, from code outside any graph"
+    BREAK = "Dynamo breaks the graph around it, as it does at hooks that move weights"
+    SKIPPED = "Dynamo compiles no more graphs here: it has reached its limit on recompilations, or it is turned off"
+    KEPT = "an activation is kept outside the graph, as by a hook, and could not get its gradient in one"
+    LABELS = "the model reads the metadata of its input"
+    ERROR = "Dynamo could not trace it"
+
+
+class ActivationKept(Exception):
+    """A graph raises this in place of running."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """How a model's modules are compiled. `explain` has its own, which plans and runs nothing."""
+
+    # Wraps a function in `torch.compile`. Its second argument tells whether one graph must hold the whole function.
+    compile: Callable[[Callable[..., Any], bool], Callable[..., Any]] | None
+    tracing_errors: tuple[type[Exception], ...] = ()
+    tier: Callable[[str], EagerTier] = EagerTier
+    around: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext  # is entered for each call of a module
+
+
+@never_compiled
+def _call_if_inlined(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """At a break anywhere in the module, Dynamo gives up inlining this, and it runs as plain Python."""
+    return call_plain(module, args, kwargs) if torch.compiler.is_dynamo_compiling() else NoGraph.BREAK
+
+
+def _call_as_one_graph(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Returns a NoGraph, with nothing run, if Dynamo cannot trace the whole call."""
+    return _call_if_inlined(module, args, kwargs) if torch.compiler.is_dynamo_compiling() else NoGraph.SKIPPED
+
+
+@never_compiled
+def _call_in_fragments(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Dynamo makes what graphs it can of the functions that this calls."""
+    return call_plain(module, args, kwargs)
+
+
+def own_copy(function: Any, name: str) -> Callable[..., Any]:
+    """Dynamo keeps its graphs and its limit on them with a code object, and the sizes that changed with its name."""
+    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
+
+
+class Entry(ModuleCall):
+    """Lies in a module's CALL_SLOT. It serves that module alone, however the slot gets into a copy."""
+
+    def __init__(self, module: nn.Module, compiler: Compiler, is_alone: bool) -> None:
+        self._module, self.compiler, self._is_alone = weakref.ref(module), compiler, is_alone
+        self._name = f"{type(module).__name__}_{next(_serial_numbers)}"
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._reads_labels: dict[type, bool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A deep copy or a pickle gets None, as a plain module has."""
+        return type(None), ()
+
+    @never_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return call_plain(self._module(), args, kwargs)
+        module = eager.calling_module()
+        if id(module) != id(self._module()) or eager.is_traced():
+            return call_plain(module, args, kwargs)
+        return self._enter(module, args, kwargs)
+
+    @outside_dynamo
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with self.compiler.around(module):
+            return self._run(module, args, kwargs)
+
+    def _run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        enclosing = eager_tier.enclosing_tier()
+        if not self.compiler.compile:
+            return self._run_eagerly(NoGraph.NOT_ASKED, module, args, kwargs)
+        if enclosing and (self._is_alone or enclosing.cause in (NoGraph.SKIPPED.value, NoGraph.ERROR.value)):
+            # Past the limit, each inner module would start its own series of graphs.
+            return call_plain(module, args, kwargs)
+        if self._is_alone:
+            return self._run_eagerly(NoGraph.ALONE, module, args, kwargs)
+
+        labelled = subclasses.subclasses_among(args, kwargs)
+        with eager_tier.suspended() if enclosing else _NOTHING:
+            result = self._try_one_graph(module, labelled, args, kwargs)
+            if type(result) is not NoGraph:
+                return result
+            # Around hooks and subclasses, the fragments would be many and hold little.
+            if (
+                result is NoGraph.BREAK
+                and not labelled
+                and not any(map(eager.has_forward_hooks, list(module.modules())[1:]))
+            ):
+                with self.compiler.tier(result.value):
+                    return self._compile(_call_in_fragments, None)(module, args, kwargs)
+            return self._run_eagerly(result, module, args, kwargs)
+
+    def _run_eagerly(self, cause: NoGraph, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with _NOTHING if eager_tier.enclosing_tier() else self.compiler.tier(cause.value):
+            return call_plain(module, args, kwargs)
+
+    def _compile(self, function: Callable[..., Any], key: Hashable) -> Callable[..., Any]:
+        if key not in self._compiled:
+            assert self.compiler.compile
+            is_whole = function is _call_as_one_graph
+            self._compiled[key] = self.compiler.compile(
+                own_copy(function, self._name) if is_whole else function, is_whole
+            )
+        return self._compiled[key]
+
+    def _try_one_graph(self, module: nn.Module, labelled: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        # Each way of calling the module gets its own allowance of graphs.
+        call = partial(self._compile(_call_as_one_graph, (len(args), *kwargs)), module)
+        try:
+            if not (labelled and all(subclasses.only_labels(type(tensor)) for tensor in labelled)):
+                return call(args, kwargs)
+            if any(self._may_read_labels(module, tensor) for tensor in labelled):
+                return NoGraph.LABELS
+            return subclasses.call_unlabelled(call, labelled, args, kwargs)
+        except ActivationKept:
+            return NoGraph.KEPT
+        except self.compiler.tracing_errors as error:
+            # Mostly the call is wrong, and running it gives PyTorch's own error, where Dynamo's buries the cause.
+            logging.getLogger("voxfuse").info("voxfuse: Dynamo could not trace %s: %s", type(module).__name__, error)
+            return NoGraph.ERROR
+
+    def _may_read_labels(self, module: nn.Module, tensor: torch.Tensor) -> bool:
+        if type(tensor) not in self._reads_labels:
+            self._reads_labels[type(tensor)] = subclasses.may_read_labels(module, tensor)
+        return self._reads_labels[type(tensor)]
+
+
+def _convolves(module: nn.Module) -> bool:
+    """A module of the user's may hold a filter and call `conv3d` itself."""
+    tensors = chain(module.parameters(recurse=False), module.buffers(recurse=False))
+    return isinstance(module, _CONVOLUTIONS) or any(not nn.parameter.is_lazy(t) and t.dim() == 5 for t in tensors)
+
+
+def install(model: nn.Module, compiler: Compiler) -> None:
+    """Inner modules get an entry too, for methods such as `decode` that never call the top one."""
+    convolving = set(filter(_convolves, model.modules()))
+    for module in model.modules():
+        if module is model or not convolving.isdisjoint(module.modules()):
+            # A lone layer would gain nothing from a graph.
+            is_alone = module is not model and isinstance(module, _CONVOLUTIONS)
+            vars(module)[CALL_SLOT] = Entry(module, compiler, is_alone)
+
+
+def entry_of(module: nn.Module) -> Entry | None:
+    entry = vars(module).get(CALL_SLOT)
+    return entry if isinstance(entry, Entry) else None
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in filter(entry_of, model.modules()):
+        del vars(module)[CALL_SLOT]

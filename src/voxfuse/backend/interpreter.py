@@ -1,0 +1,63 @@
+"""Runs a graph one operator at a time after our passes. On a CPU that starts far sooner than Inductor's code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from voxfuse._compat.fx import OUTPUT_STRIDES, reorder_for_locality, view_to_reshape, visible_results
+from voxfuse._compat.inductor import boxed, report_output_strides
+from voxfuse.config import CompileSettings
+from voxfuse.graph.match.nodes import hint, is_tensor, results_of, value
+from voxfuse.graph.pipeline import Phase, run_passes
+from voxfuse.graph.report import Decision, outcomes_of
+from voxfuse.ops.graph_call import wrap
+
+# Inductor's random operators ignore their seeds outside its own kernels, and padding a matrix means timing it.
+INDUCTOR_SETTINGS = {"fallback_random": True, "shape_padding": False}
+# What it compiles cannot be stored, and it overwrites no saved tensor.
+AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False, "donated_buffer": False}
+
+
+def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
+    if strides == sorted(strides, reverse=True):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
+    """Gives the caller PyTorch's strides. Rewrites leave fake strides stale, so each result is checked as it runs."""
+    output, results, visible = graph.output_node(), results_of(graph), visible_results(graph)
+    for index, (result, strides) in enumerate(zip(results, promised, strict=True)):
+        if result in visible and strides and result.op != "placeholder":
+            order = sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))
+            with graph.inserting_before(output):
+                results[index] = graph.call_function(_in_order, (result, order))
+    output.args = (tuple(results),)
+
+
+def _strides_of_results(graph: Graph) -> list[Any]:
+    return [value(result).stride() if is_tensor(result) else None for result in results_of(graph)]
+
+
+class Interpreter:
+    """Stands in for InductorCompiler, and does to a graph what Inductor does before it runs our passes."""
+
+    def __init__(self, settings: CompileSettings) -> None:
+        self._settings, self.decisions = settings, list[Decision]()
+
+    def __call__(self, module: GraphModule, inputs: Any, is_inference: bool = False, **_: Any) -> Callable[..., Any]:
+        graph = module.graph
+        view_to_reshape(module)
+        if is_inference:
+            reorder_for_locality(graph)
+        graph.output_node().meta[OUTPUT_STRIDES] = promised = _strides_of_results(graph)
+        decisions = run_passes(graph, self._settings, Phase.POST_GRAD)
+        self.decisions += decisions
+        strides = _strides_of_results(graph)
+        report_output_strides(lambda _: strides)
+        _restore_strides(graph, promised)
+        module.recompile()
+        return boxed(wrap(lambda inputs: module.forward(*inputs), outcomes_of(decisions), []))
