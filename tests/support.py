@@ -23,13 +23,13 @@ from voxfuse.testing.accuracy import gradients, tensors_in, widened
 TOLERANCES = {"ieee": 1e-5, "tf32": 1e-3, "float16": 2e-3, "bfloat16": 1e-2}
 DTYPES = {"ieee": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 SCALED = "VOXFUSE_TEST_SCALE" in os.environ
+SCALE = int(os.environ.get("VOXFUSE_TEST_SCALE", "1"))
 
 
 def seeds(on_emulator, on_gpu):
     """Parametrises `device` and `seed`. VOXFUSE_TEST_SCALE multiplies the counts, for a longer hunt."""
-    scale = int(os.environ.get("VOXFUSE_TEST_SCALE", "1"))
-    cases = [("cpu", seed) for seed in range(on_emulator * scale)]
-    cases += [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(on_gpu * scale)]
+    cases = [("cpu", seed) for seed in range(on_emulator * SCALE)]
+    cases += [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(on_gpu * SCALE)]
     return pytest.mark.parametrize(("device", "seed"), cases, indirect=["device"])
 
 

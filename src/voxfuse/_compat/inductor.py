@@ -98,6 +98,12 @@ def report_output_strides(strides: Callable[[Any], list[Any]]) -> None:
         context.output_strides[:] = strides(context.fake_mode.shape_env)
 
 
+def allow_retained_graph() -> None:
+    """Tells AOTAutograd that the backward graph, which is compiled now, leaves a retained graph's tensors intact."""
+    if faults.RETAINED_GRAPH_REFUSED.is_present:
+        (get_donated_idxs() or []).clear()
+
+
 # ---- Generated code ----
 
 
@@ -167,8 +173,8 @@ def generate_code(
     ):
         compiled: Any = compile_fx_inner(module, inputs, **how)
     if how.get("is_backward"):
-        if faults.RETAINED_GRAPH_REFUSED.is_present and not (config.cpp_wrapper or config.fx_wrapper):
-            (get_donated_idxs() or []).clear()  # AOTAutograd need not refuse, since the code copies what it must.
+        if not (config.cpp_wrapper or config.fx_wrapper):  # These have no last lines.
+            allow_retained_graph()
     elif not how.get("is_inference") and faults.SAVED_STRIDES_FIXED.is_present and compiled.output_strides:
         texts = compiled.output_strides
         report_output_strides(lambda shapes: [each and tuple(map(shapes.deserialize_symexpr, each)) for each in texts])

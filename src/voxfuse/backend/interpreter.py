@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from voxfuse._compat.fx import OUTPUT_STRIDES, reorder_for_locality, view_to_reshape, visible_results
-from voxfuse._compat.inductor import boxed, report_output_strides
+from voxfuse._compat.inductor import allow_retained_graph, boxed, report_output_strides
 from voxfuse.config import CompileSettings
 from voxfuse.graph.match.nodes import hint, is_tensor, results_of, value
 from voxfuse.graph.pipeline import Phase, run_passes
@@ -16,8 +16,8 @@ from voxfuse.ops.graph_call import wrap
 
 # Inductor's random operators ignore their seeds outside its own kernels, and padding a matrix means timing it.
 INDUCTOR_SETTINGS = {"fallback_random": True, "shape_padding": False}
-# What it compiles cannot be stored, and it overwrites no saved tensor.
-AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False, "donated_buffer": False}
+# What it compiles cannot be stored.
+AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
 def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -48,10 +48,12 @@ class Interpreter:
     def __init__(self, settings: CompileSettings) -> None:
         self._settings, self.decisions = settings, list[Decision]()
 
-    def __call__(self, module: GraphModule, inputs: Any, is_inference: bool = False, **_: Any) -> Callable[..., Any]:
+    def __call__(self, module: GraphModule, inputs: Any, **how: Any) -> Callable[..., Any]:
         graph = module.graph
         view_to_reshape(module)
-        if is_inference:
+        if how.get("is_backward"):
+            allow_retained_graph()
+        elif how.get("is_inference"):
             reorder_for_locality(graph)
         graph.output_node().meta[OUTPUT_STRIDES] = promised = _strides_of_results(graph)
         decisions = run_passes(graph, self._settings, Phase.POST_GRAD)
