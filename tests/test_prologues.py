@@ -14,7 +14,7 @@ from torch.nn import functional
 import voxfuse
 from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
-from voxfuse.graph import pipeline
+from voxfuse.graph.fusion import fuse as fusion
 from voxfuse.planner.arch import H100
 from voxfuse.testing.accuracy import randomise
 
@@ -87,8 +87,8 @@ def test_a_decoder_reads_everything_in_place():
 
 @pytest.mark.parametrize("compiler", [voxfuse.optimize, through_inductor])
 def test_a_unet_trains_without_writing_activations(device, launches, monkeypatch, compiler):
-    decisions, fuse = [], pipeline.fuse
-    monkeypatch.setattr(pipeline, "fuse", lambda *args: decisions.append(fuse(*args)) or decisions[-1])
+    decisions, fuse = [], fusion.fuse
+    monkeypatch.setattr(fusion, "fuse", lambda *args: decisions.append(fuse(*args)) or decisions[-1])
     model, input = randomise(UNet()).to(device, torch.float16), torch.randn(2, 1, 4, 8, 8).to(device, torch.float16)
     with torch._inductor.config.patch(fx_graph_cache=False):
         assert_matches_float64(model, [input], compiler=compiler)

@@ -45,7 +45,7 @@ def size(random):
 
 
 CASES = {
-    "skip identities": lambda r: ([small(r, 4), Apply(lambda t: t.flatten(1).view(t.shape).tanh())], size(r)),
+    "skip identities": lambda r: ([small(r, 4), Apply(lambda t: t.flatten(1)[None].view(t.shape).tanh())], size(r)),
     "sink reshape": lambda r: ([small(r, 6), Apply(lambda t, s: (t.flatten(2) * s).tanh(), (6, 1))], size(r)),
     "split reduction": lambda r: (
         [small(r, 6), Apply(r.choice([lambda t: t.flatten(1).var(1), lambda t: t.amax((0, 2, 3, 4))]))],

@@ -71,7 +71,7 @@ class _Planning:
     """Collects the decisions of one call."""
 
     settings: CompileSettings
-    calls: "Counter[Decision]" = field(default_factory=Counter)
+    calls: list["Decision"] = field(default_factory=list)
     graphs: int = 0
     breaks: dict[str, None] = field(default_factory=dict)
     layers: list[str] = field(default_factory=list)  # the paths of the modules that are running, innermost last
@@ -95,7 +95,7 @@ class _Planning:
         def count_in_place_of_running(*_: Any) -> list[Any]:
             for decision in decisions:
                 layer = ".".join(filter(None, (*self.layers[-1:], decision.layer)))
-                self.calls[replace(decision, layer=layer, eager_reason=self.eager_reason)] += 1
+                self.calls.append(replace(decision, layer=layer, eager_reason=self.eager_reason))
             return [_zeros_like(fake) for fake in fakes]
 
         return count_in_place_of_running
@@ -141,7 +141,7 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
 
 
 def decide(model: nn.Module, inputs: Sequence[Any], assumed_gpu: Gpu | None = None) -> list["Decision"]:
-    return list(_planned(model, inputs, {}, assumed_gpu).calls.elements())
+    return _planned(model, inputs, {}, assumed_gpu).calls
 
 
 def explain(model: Callable[..., Any], *inputs: Any, gpu: str | None = None, **keywords: Any) -> Explanation:
@@ -151,4 +151,4 @@ def explain(model: Callable[..., Any], *inputs: Any, gpu: str | None = None, **k
     "H100", wherever the tensors are. With gradients on, the backward pass is covered too.
     """
     planning = _planned(model, inputs, keywords, None if gpu is None else gpu_named(gpu))
-    return Explanation(planning.calls, planning.graphs, tuple(planning.breaks))
+    return Explanation(Counter(planning.calls), planning.graphs, tuple(planning.breaks))
