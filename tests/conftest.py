@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support import use_precision
 
 import voxfuse
+from voxfuse.config import CompileSettings
 from voxfuse.ops.loader import LoadedProgram
 from voxfuse.runtime import emulator
 
@@ -25,6 +27,24 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A run without the GPU tests is green too, so it must not pass for one with them."""
+    if not torch.cuda.is_available() and (gpus := installed_gpus()):
+        terminalreporter.write_sep("!", "THE GPU TESTS WERE SKIPPED", red=True, bold=True)
+        terminalreporter.write_line(
+            f"This machine has {gpus[0]}, but PyTorch {torch.__version__} cannot use it. Install a CUDA build of "
+            "PyTorch that suits the driver, check CUDA_VISIBLE_DEVICES, delete .venv, and run the tests again.",
+            red=True,
+        )
+
+
+def installed_gpus():
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return [line.split(" (UUID")[0] for line in listing.splitlines() if line.startswith("GPU ")]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,6 +78,18 @@ def device(request):
     on_gpu = request.param == "cuda"
     with voxfuse.strict(), contextlib.nullcontext() if on_gpu else voxfuse.emulate():
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def lenient_device(request, monkeypatch):
+    """Runs the test as users do, without strict(), so that the planner may leave layers to PyTorch."""
+    if request.param == "cuda":
+        yield torch.device("cuda", 0)
+        return
+    # The emulator would otherwise take every layer.
+    monkeypatch.setattr(CompileSettings, "forces", lambda settings, _: settings.strict)
+    with voxfuse.emulate():
+        yield torch.device("cpu")
 
 
 @pytest.fixture
