@@ -60,10 +60,10 @@ VF_DEVICE void products(Recorder& record, const char* from, unsigned barrier, un
   mma<T>(sums, rows, columns);
 
   const auto descriptor = [&](unsigned first, unsigned half, unsigned long long eight) { return eight << 32 | half << 16 | (cell + first); };
-  for (int keep = 1; keep >= 0; --keep) {
+  for (int accumulate = 1; accumulate >= 0; --accumulate) {
     for (float& sum : sums) pin(sum);
     wgmma_begin();
-    wgmma<T, 16>(sums, descriptor(3, 101, 11), descriptor(130, 33, 8), keep);
+    wgmma<T, 16>(sums, descriptor(3, 101, 11), descriptor(130, 33, 8), accumulate);
     if constexpr (sizeof(T) == 2) wgmma_transposed<T, 16>(sums, rows, descriptor(5, 19, 42));
     wgmma_commit();
     wgmma_wait();

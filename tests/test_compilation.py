@@ -25,11 +25,11 @@ def assert_compiles_cleanly(problem, plan, gpu):
     assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= (0 if gpu is H100 else 64), report
     # C7508 is an ignored setmaxnreg, and C7510 to C7520 are serialised wgmma.
     assert not re.search(r"C75\d\d", report), report
-    if registers.loader < registers.consumer:
+    if registers.producer < registers.consumer:
         # Consumers wait for ever if they claim more registers than the block was launched with.
         at_launch = int(re.search(rf"'{main.kernel}'.*?Used (\d+) registers", report, re.DOTALL)[1])
         warpgroups = main.threads // WARPGROUP
-        assert registers.loader + (warpgroups - 1) * registers.consumer <= warpgroups * at_launch
+        assert registers.producer + (warpgroups - 1) * registers.consumer <= warpgroups * at_launch
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

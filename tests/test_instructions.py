@@ -12,7 +12,7 @@ from voxfuse.runtime import cuda, emulator
 from voxfuse.runtime.launch import Launch
 from voxfuse.runtime.nvrtc import cubin_of
 
-SOURCE = '#include "ptx.cuh"\n' + Path(__file__).with_name("instructions.cuh").read_text(encoding="utf-8")
+SOURCE = '#include "common/ptx.cuh"\n' + Path(__file__).with_name("instructions.cuh").read_text(encoding="utf-8")
 LAUNCHES = [Launch("run_instructions", 1, 128, 8192)]
 SPECIALS = [0.0, -0.0, inf, -inf, nan, 1e-40, -1e-40, 1e-7, 65519.0, 65520.0, 3e38, -140.0, 1 + 2**-11, 1 + 3 * 2**-11]
 RESULTS = 13 + 2 + (2 + 4 + 8) + 3 * 8 + 3 * (24 + 16)
@@ -39,7 +39,7 @@ def test_the_probe_builds_and_fills_its_results():
 
 @pytest.mark.gpu
 def test_twins_give_what_the_instructions_give():
-    if gpu_of(torch.device("cuda", 0)).architecture != "sm_90a":
+    if gpu_of(torch.device("cuda", 0)).main_loop != "wgmma":
         pytest.skip("needs wgmma")
     twins, real = results_on("cpu"), results_on("cuda")
     torch.testing.assert_close(twins[:7], real[:7], rtol=0, atol=0, equal_nan=True)

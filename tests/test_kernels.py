@@ -52,16 +52,16 @@ def with_random_index(random, problem):
     return problem
 
 
-def run_random_plan(random, problem, input, weight, operands, further=()):
-    gpu = random_gpu(random, input.device)
+def run_random_plan(random, problem, inputs, weight, operands):
+    gpu = random_gpu(random, weight.device)
     plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
     outputs = [
-        torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=input.device)
+        torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=weight.device)
         for output, layout in zip(problem.region.outputs, problem.outputs, strict=True)
     ]
-    program = LoadedProgram(problem, plan, input.device, layout_of(weight))
-    program(input, weight, *operands, *(output.fill_(torch.nan) for output in outputs), *further)
+    program = LoadedProgram(problem, plan, weight.device, layout_of(weight))
+    program(inputs, weight, operands, [output.fill_(torch.nan) for output in outputs])
     return outputs
 
 
@@ -83,7 +83,7 @@ def test_convolution(device, seed):
     precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
     region = Region.plain(convolution, DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST]))
     problem = with_random_index(random, RegionProblem(region, layout_of(input), (), size, precision != "ieee"))
-    (output,) = run_random_plan(random, problem, input, weight, [])
+    (output,) = run_random_plan(random, problem, [input], weight, [])
     assert relative_error(output, exact_convolution(convolution, input, weight, size)) < TOLERANCES[precision]
 
 
@@ -94,7 +94,7 @@ def test_the_emulator_catches_a_missing_proxy_fence(monkeypatch):
     problem = RegionProblem(Region.plain(convolution, "float32", DEFAULT_ORDER), layout_of(input), (), (1, 6, 6), True)
     plan = search_plan(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
     assert not plan.kernel.resident_weights
-    LoadedProgram(problem, plan, input.device)(input, weight, output)
+    LoadedProgram(problem, plan, input.device)([input], weight, [], [output])
     assert relative_error(output, torch.conv3d(input.double(), weight.double())) < TOLERANCES["tf32"]
 
     def without_the_fence(source):
@@ -103,7 +103,7 @@ def test_the_emulator_catches_a_missing_proxy_fence(monkeypatch):
     monkeypatch.setattr(emulator, "with_headers", without_the_fence)
     monkeypatch.setattr(emulator, "_kernels", emulator._kernels.__wrapped__)
     with pytest.raises(RuntimeError, match="since its last proxy fence"):
-        LoadedProgram(problem, plan, input.device)(input, weight, output)
+        LoadedProgram(problem, plan, input.device)([input], weight, [], [output])
 
 
 def reduce_exactly(values, output):
@@ -120,7 +120,7 @@ def reduce_exactly(values, output):
 
 
 @seeds(on_emulator=18, on_gpu=200)
-def test_epilogue_ports(device, seed):
+def test_epilogue_visitors(device, seed):
     """Adds a per-channel operand, multiplies by a full one, maybe reduces the channels, and writes two outputs."""
     random = Random(1000 + seed)
     precision, convolution, input, weight, size = random_operands(random, device, largest_size(random, device))
@@ -131,7 +131,7 @@ def test_epilogue_ports(device, seed):
     ]
     operands = [scattered(random, shape, random.choice([input.dtype, torch.float32]), device) for shape in shapes]
     exact = (exact_convolution(convolution, input, weight, size) + operands[0].cpu()) * operands[1].cpu()
-    steps = [
+    exprs = [
         Expr("convolution"),
         Expr("operand"),
         Expr("Add", (0, 1)),
@@ -139,11 +139,11 @@ def test_epilogue_ports(device, seed):
         Expr("Multiply", (2, 3)),
     ]
     if convolution.out_channels <= 32 and random.random() < 0.3:
-        steps.append(Expr("channels", (4,), reduction=random.choice(list(REDUCTIONS))))
-        exact = REDUCTIONS[steps[-1].reduction](exact, 1, keepdim=True)
+        exprs.append(Expr("channels", (4,), reduction=random.choice(list(REDUCTIONS))))
+        exact = REDUCTIONS[exprs[-1].reduction](exact, 1, keepdim=True)
 
     store = Output(
-        len(steps) - 1, exact.shape[1], DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST])
+        len(exprs) - 1, exact.shape[1], DTYPE_NAMES[input.dtype], random.choice([DEFAULT_ORDER, CHANNELS_LAST])
     )
     windows = [w for w in [(2, 2, 2), (1, 2, 4), (3, 1, 2), (4, 4, 4), WHOLE_DEPTH] if all(map(int.__le__, w, size))]
     choices = [
@@ -155,9 +155,9 @@ def test_epilogue_ports(device, seed):
     if random.random() < 0.2 and all(stride in (1, 2) for stride in convolution.stride):
         kind, window = random.choice(["Sum", "Max", "Min"]), random.choice(list(IN_PLANE.values()))
         outputs[0] = replace(store, reduction=kind, window=window, ragged=True)
-    region = Region(convolution, tuple(steps), tuple(outputs))
+    region = Region(convolution, tuple(exprs), tuple(outputs))
     problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, allow_tf32)
-    results = run_random_plan(random, with_random_index(random, problem), input, weight, operands)
+    results = run_random_plan(random, with_random_index(random, problem), [input], weight, operands)
     for result, output in zip(results, outputs, strict=True):
         # A sum of signed values is small, so its error is held against their size.
         scale = reduce_exactly(exact.abs(), output).norm() if output.reduction in ("Sum", "Mean") else None
@@ -165,7 +165,7 @@ def test_epilogue_ports(device, seed):
         assert (result.cpu() - expected).norm() / (scale or expected.norm()) < 2 * TOLERANCES[precision]
 
 
-def random_gradient_program(random, problem, weight):
+def random_wgrad_program(random, problem, weight):
     gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
     plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
     print(problem, plan.kernel, plan.schedule, sep="\n")
@@ -173,36 +173,36 @@ def random_gradient_program(random, problem, weight):
 
 
 @seeds(on_emulator=15, on_gpu=200)
-def test_weight_gradient(device, seed):
+def test_wgrad(device, seed):
     random = Random(2000 + seed)
     largest = (12, 40, 70) if device.type == "cuda" else (5, 10, 20)
     precision, convolution, input, weight, size = random_operands(random, device, largest)
     gradient = scattered(random, (input.shape[0], convolution.out_channels, *size), input.dtype, device)
     problem = WgradProblem.of(convolution, layout_of(input), layout_of(gradient), precision != "ieee")
-    program = random_gradient_program(random, problem, weight)
+    program = random_wgrad_program(random, problem, weight)
 
     exact_weight = weight.cpu().double().requires_grad_()
     exact_convolution(convolution, input, exact_weight, size).backward(gradient.cpu().double())
     first, second = (gradient, input) if convolution.transposed else (input, gradient)
-    program(first, weight.fill_(torch.nan), second)
+    program([first], weight.fill_(torch.nan), [second], [])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
 
 
 def random_piece(random, shape, upsampling, dtype, device):
-    """A piece, its tensors and its value. Its steps do not keep zero, so padding that goes through them shows."""
+    """A piece, its tensors and its value. Its expressions do not keep zero, so padding that goes through them shows."""
     tensors = [scattered(random, [n // f for n, f in zip(shape, (1, 1, *upsampling), strict=True)], dtype, device)]
     exact, piece = tensors[0].cpu().double(), Piece(upsampling)
     if random.random() < 0.7:
         shapes = (shape[0], shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
         tensors += [scattered(random, each, random.choice([dtype, torch.float32]), device) for each in shapes]
-        steps = (
+        exprs = (
             Expr("operand"),
             Expr("Multiply", (0, 1)),
             Expr("operand"),
             Expr("Add", (2, 3)),
             Expr("Sigmoid", (4,)),
         )
-        piece = Piece(upsampling, (Expr("input"), *steps), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
+        piece = Piece(upsampling, (Expr("input"), *exprs), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
         exact = torch.sigmoid(exact * tensors[1].cpu() + tensors[2].cpu())
     for axis, factor in enumerate(upsampling, 2):
         exact = exact.repeat_interleave(factor, axis)
@@ -246,11 +246,11 @@ def test_prologues(device, seed):
 
     region = replace(Region.plain(convolution, input.dtype, CHANNELS_LAST), prologue=prologue)
     problem = with_random_index(random, RegionProblem(region, input, (), tuple(expected.shape[2:]), allow_tf32))
-    (output,) = run_random_plan(random, problem, tensors[0], weight, [], tensors[1:])
+    (output,) = run_random_plan(random, problem, tensors, weight, [])
     assert relative_error(output, expected.detach()) < TOLERANCES[precision]
 
     gradient = scattered(random, expected.shape, dtype, device)
     expected.backward(gradient.cpu().double())
-    program = random_gradient_program(random, WgradProblem(convolution, input, layout_of(gradient), allow_tf32), weight)
-    program(tensors[0], weight.fill_(torch.nan), gradient, *tensors[1:])
+    program = random_wgrad_program(random, WgradProblem(convolution, input, layout_of(gradient), allow_tf32), weight)
+    program(tensors, weight.fill_(torch.nan), [gradient], [])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]

@@ -95,7 +95,7 @@ def test_a_unet_trains_without_writing_activations(device, launches, monkeypatch
     forward, backward = decisions[:5], decisions[5:]
     assert all("leaky_relu" in decision.read_through for decision in (forward[1], forward[3], forward[4]))
     assert "cat" in forward[3].read_through
-    assert sum("correlate" in program.source and "kHasSteps" in program.source for program in launches) >= 3
+    assert sum("wgrad<G>" in program.source and "kHasExprs" in program.source for program in launches) >= 3
     with_sums = [d for d in backward if sum(output.reduction == "Sum" for output in d.problem.region.outputs) == 2]
     assert len(with_sums) == 3, "each norm's sums are taken by the input gradient before it"
 

@@ -12,8 +12,10 @@ import torch
 from rich.progress import track
 
 from voxfuse.ir.problem import WgradProblem
-from voxfuse.planner import calibration, cost
+from voxfuse.planner import calibration
+from voxfuse.planner.conv.cost import region_schedule
 from voxfuse.planner.conv.epilogue import Epilogue
+from voxfuse.planner.wgrad.cost import wgrad_schedule
 
 NAMES = [name for name in vars(calibration) if name.isupper()]
 TRIALS = 1500
@@ -22,10 +24,10 @@ ERROR_WEIGHT, DRIFT_WEIGHT = 1.0, 0.002  # against the time lost to wrong choice
 
 def estimator(gpu, problem, kernel):
     if isinstance(problem, WgradProblem):
-        return lambda: cost.wgrad_schedule(problem, gpu, kernel).seconds
-    staged = any(port.kind == "StagedStore" for port in kernel.ports)
-    epilogue = Epilogue(problem, kernel.arrangement.fragment(kernel.product), kernel.product.bundle_outputs, staged)
-    return lambda: cost.region_schedule(problem, gpu, kernel, epilogue).seconds
+        return lambda: wgrad_schedule(problem, gpu, kernel).seconds
+    buffered = any(visitor.kind == "BufferedStore" for visitor in kernel.visitors)
+    epilogue = Epilogue(problem, kernel.arrangement.fragment(kernel.gemm), kernel.gemm.merged_outputs, buffered)
+    return lambda: region_schedule(problem, gpu, kernel, epilogue).seconds
 
 
 def judge(logarithms, cases):
@@ -35,8 +37,8 @@ def judge(logarithms, cases):
     for estimators, measured in cases:
         estimated = torch.tensor([1e3 * estimate() for estimate in estimators]).log()
         # A soft choice, so that near ties count against the model too.
-        lost += (torch.softmax(-estimated / 0.02, 0) @ (measured - measured.min())).item()
-        error += (estimated - measured).abs().mean().item()
+        lost += (torch.softmax(-estimated / 0.02, 0) @ (measured - measured.min())).work_tile()
+        error += (estimated - measured).abs().mean().work_tile()
     return lost / len(cases), error / len(cases)
 
 
@@ -49,7 +51,7 @@ def main(*paths):
 
     def loss(logarithms):
         lost, error = judge(logarithms, cases)
-        return lost + ERROR_WEIGHT * error + DRIFT_WEIGHT * (logarithms - start).square().sum().item()
+        return lost + ERROR_WEIGHT * error + DRIFT_WEIGHT * (logarithms - start).square().sum().work_tile()
 
     torch.manual_seed(0)
     lowest = loss(best)

@@ -48,12 +48,10 @@ def random_tensors(problem, device):
         values = torch.randn(layout.span, dtype=getattr(torch, layout.dtype), device=device)
         return values.as_strided(layout.shape, layout.strides)
 
-    if isinstance(problem, WgradProblem):
-        convolution, rest = problem.convolution, [problem.gradient]
-    else:
-        convolution, rest = problem.region.convolution, problem.operands + problem.outputs
-    input, *further = map(random, problem.input.tensors)
-    return [input, input.new_empty(convolution.weight_shape).normal_(), *map(random, rest), *further]
+    inputs, is_wgrad = list(map(random, problem.input.tensors)), isinstance(problem, WgradProblem)
+    operands, outputs = ([problem.gradient], []) if is_wgrad else (problem.operands, problem.outputs)
+    weight = inputs[0].new_empty(problem.convolution.weight_shape).normal_()
+    return inputs, weight, list(map(random, operands)), list(map(random, outputs))
 
 
 def main(path):

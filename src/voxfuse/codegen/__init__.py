@@ -1,1 +1,1 @@
-"""Turns a plan into a short instantiation of the kernel templates, and the launches that run it."""
+"""This package turns a plan into a short instantiation of the kernel templates, and the launches that run it."""

@@ -1,22 +1,24 @@
-"""The program of a region: pack the weights, convolve with the epilogue, then merge any statistics."""
+"""Generates a region's program, which packs the weights, convolves with the epilogue, and merges any statistics."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+from voxfuse.codegen.arguments import TensorArgument, index_members, size_arguments, tensor_arguments, tensor_indices
 from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, translation_unit
-from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point, ring_members, sizes_of, struct
+from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import Output
 from voxfuse.planner.arch import WARPGROUP
-from voxfuse.planner.conv.epilogue import Port
+from voxfuse.planner.conv.epilogue import Visitor
 from voxfuse.planner.conv.kernel import ConvKernel
 from voxfuse.planner.plan import Plan
 from voxfuse.planner.tile import CELL_BYTES, ceil_div
 from voxfuse.runtime.launch import Launch
 
 _MAIN_LOOPS = {"wgmma": "WgmmaLoop", "mma.sync": "MmaSyncLoop"}
-_PORT_HEADERS = {"StagedStore": "staged_store", "Pool": "pool", "Summarise": "statistics"}
+_VISITOR_HEADERS = {"BufferedStore": "buffered_store", "Pool": "pool", "VolumeReduction": "statistics"}
 _FORMS = {
     "operand": "operand{operand}.read(place)",
     "constant": "scalar({constant})",
@@ -25,111 +27,113 @@ _FORMS = {
 
 
 def _statistic(output: Output) -> str:
-    return "Moments" if output.reduction == "Moments" else f"Total<{output.reduction}>"
+    return "Welford" if output.reduction == "Moments" else f"Total<{output.reduction}>"
 
 
-def _port_type(port: Port, output: Output | None) -> str:
-    element, channels = CPP_TYPES[port.dtype], "G::kThreadChannels" if port.wide else "1"
-    runs = f"{port.run_columns}, {port.run_channels}"
+def _visitor_type(visitor: Visitor, output: Output | None) -> str:
+    element, channels = CPP_TYPES[visitor.dtype], "G::kThreadChannels" if visitor.per_channel else "1"
+    runs = f"{visitor.run_columns}, {visitor.run_channels}"
     if output is None:
-        arguments = f"{element}, {channels}" + f", {runs}" * (port.kind == "VolumeOperand")
+        arguments = f"{element}, {channels}" + f", {runs}" * (visitor.kind == "VolumeOperand")
     elif output.window:
         window = ", ".join(map(str, (*output.window, output.ragged))).lower()
         arguments = f"{element}, {output.reduction}, {channels}, {window}"
     elif output.is_statistic:
         arguments = f"{_statistic(output)}, {channels}"
     else:
-        arguments = f"{element}, {str(port.whole_rows).lower() if port.kind == 'StagedStore' else runs}"
-    return f"{port.kind}<G, {arguments}>"
+        arguments = f"{element}, {str(visitor.whole_rows).lower() if visitor.kind == 'BufferedStore' else runs}"
+    return f"{visitor.kind}<G, {arguments}>"
 
 
-def _epilogue(kernel: ConvKernel, slots: list[int]) -> str:
+def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
+    """Returns the struct that holds the epilogue's visitors, and whose `apply` computes its expressions."""
     region = kernel.region
-    operands = len(kernel.ports) - len(region.outputs)
+    operands = len(kernel.visitors) - len(region.outputs)
     names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
-    types = list(map(_port_type, kernel.ports, [None] * operands + [*region.outputs]))
+    types = list(map(_visitor_type, kernel.visitors, [None] * operands + [*region.outputs]))
 
-    def writes(step: int) -> list[str]:
-        return [f"output{i}.write(place, v{step});" for i, output in enumerate(region.outputs) if output.expr == step]
+    def writes(expr: int) -> list[str]:
+        return [f"output{i}.write(place, v{expr});" for i, output in enumerate(region.outputs) if output.expr == expr]
 
     body = writes(0)
-    for step, line in enumerate(expr_lines(region.exprs, _FORMS, "each<{operation}>({inputs})"), 1):
-        body += [line, *writes(step)]
+    for expr, line in enumerate(expr_lines(region.exprs, _FORMS, "each<{operation}>({inputs})"), 1):
+        body += [line, *writes(expr)]
 
-    initialisers = ", ".join(f"{name}{{{{tensors[{slot}]}}}}" for name, slot in zip(names, slots, strict=True))
+    # The visitor of a statistic writes its states into the workspace, and leaves the output to a later launch.
+    targets = [indices.get(f"{name}_states", indices[name]) for name in names]
+    initialisers = ", ".join(f"{name}{{{{tensors[{index}]}}}}" for name, index in zip(names, targets, strict=True))
     scratch = ", ".join(f"decltype({name})::kScratchBytes" for name in names[operands:])
     members = [
-        *(f"{port} {name};" for port, name in zip(types, names, strict=True)),
+        *(f"{visitor} {name};" for visitor, name in zip(types, names, strict=True)),
         f"static constexpr int kScratchBytes = largest({scratch});\n",
         f"VF_DEVICE explicit Epilogue(const Tensor* tensors) : {initialisers} {{}}\n",
         "template <class Visit>",
-        f"VF_DEVICE void for_each_port(const Visit& visit) {{ {', '.join(f'visit({name})' for name in names)}; }}\n",
+        f"VF_DEVICE void for_each_visitor(const Visit& visit) {{ {', '.join(f'visit({name})' for name in names)}; }}\n",
         block("VF_DEVICE void apply(const Place<G>& place, const Place<G>::Values& v0)", body),
     ]
     return block("struct Epilogue", members, "};")
 
 
-def _config(kernel: ConvKernel) -> str:
-    convolution, product = kernel.region.convolution, kernel.product
+def _config(kernel: ConvKernel, tensors: Sequence[TensorArgument]) -> str:
+    convolution, gemm = kernel.region.convolution, kernel.gemm
     members = {
         "input": kernel.tile,
-        "depth": product.depth,
+        "depth": gemm.depth,
         "groups": convolution.groups,
         "group_inputs": convolution.group_inputs,
         "group_outputs": convolution.group_outputs,
-        "bundled_groups": product.bundled_groups,
-        "block_channels": product.block_channels,
+        "merged_groups": gemm.merged_groups,
+        "block_channels": gemm.block_channels,
         **asdict(kernel.arrangement),
         "resident_weights": kernel.resident_weights,
         "packs_own_weights": kernel.packs_own_weights,
-        **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
+        **pipeline_members(kernel.stages, kernel.producer_groups, kernel.registers, kernel.shared_bytes),
     }
-    return struct("Config", members)
+    return struct("Config", members | index_members(tensors))
+
+
+def _workspace(problem: RegionProblem, plan: Plan[ConvKernel]) -> tuple[list[TensorArgument], int]:
+    """Returns the tensors in the workspace, and its size. Packed weights come first, then the statistics' states."""
+    tensors, size = [TensorArgument("workspace", (0, 0, 0, 0, 0), 0)], plan.kernel.packed_bytes
+    states = math.prod(plan.schedule.tiles) * plan.kernel.arrangement.consumers * 4
+    for index, output in enumerate(problem.region.outputs):
+        if output.is_statistic:
+            tensors.append(TensorArgument(f"output{index}_states", (output.channels * states, states, 1, 0, 0), size))
+            size += problem.samples * output.channels * states * CELL_BYTES
+    return tensors, size
+
+
+def _merge(output: Output, name: str, indices: Mapping[str, int]) -> str:
+    tensors = ", ".join(f"arguments.tensors[{indices[each]}]" for each in (f"{name}_states", name))
+    return f"merge_states<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})"
 
 
 def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, name: str = "region") -> Program:
-    """The caller's tensors are the input, the weight, the operands, the outputs and the rest of the prologue's."""
+    """Generates a region's program. `name` is its namespace, and the start of each kernel's name."""
     kernel, schedule = plan.kernel, plan.schedule
-    consumers, outputs = kernel.arrangement.consumers, kernel.region.outputs
-    input, *further = problem.input.tensors
-    statistics = [index for index, output in enumerate(outputs) if output.is_statistic]
-    first_operand = FIRST_SCRATCH + 1 + len(statistics)
-    slots = list(range(first_operand, first_operand + len(kernel.ports)))
+    in_workspace, workspace_bytes = _workspace(problem, plan)
+    tensors = tensor_arguments(problem.input, weight, in_workspace, problem.operands, problem.outputs)
+    indices, calls = tensor_indices(tensors), {}
 
-    pack = Launch(
-        f"{name}_pack", ceil_div(kernel.packed_bytes // kernel.tile.terms // CELL_BYTES, WARPGROUP), WARPGROUP
-    )
-    blocks = kernel.product.parts * schedule.workers
-    convolve = Launch(f"{name}_convolve", blocks, (consumers + 1) * WARPGROUP, kernel.shared_bytes)
-    calls = {} if kernel.packs_own_weights else {pack: "pack_weights<G>(arguments)"}
+    if not kernel.packs_own_weights:
+        cells = kernel.packed_bytes // kernel.tile.tf32_parts // CELL_BYTES
+        calls[Launch(f"{name}_pack", ceil_div(cells, WARPGROUP), WARPGROUP)] = "pack_weights<G>(arguments)"
+    blocks, threads = kernel.gemm.n_tiles * schedule.persistent_blocks, (kernel.arrangement.consumers + 1) * WARPGROUP
+    convolve = Launch(f"{name}_convolve", blocks, threads, kernel.shared_bytes)
     calls[convolve] = f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)"
-
-    # The port of a statistic writes summaries into the workspace, and one more launch merges them.
-    scratch, workspace_bytes, merges = [(0, (0, 0, 0, 0, 0))], kernel.packed_bytes, []
-    summaries = math.prod(schedule.tiles) * consumers * 4
-    for index in statistics:
-        output, port = outputs[index], len(problem.operands) + index
-        results, slots[port] = slots[port], FIRST_SCRATCH + len(scratch)
-        scratch.append((workspace_bytes, (output.channels * summaries, summaries, 1, 0, 0)))
-        workspace_bytes += problem.samples * output.channels * summaries * CELL_BYTES
-        tensors = f"arguments.tensors[{slots[port]}], arguments.tensors[{results}]"
-        merges.append(f"merge_summaries<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})")
-    if merges:
-        warps = problem.samples * max(outputs[index].channels for index in statistics)
+    if statistics := {f"output{i}": output for i, output in enumerate(kernel.region.outputs) if output.is_statistic}:
+        warps = problem.samples * max(output.channels for output in statistics.values())
+        merges = [_merge(output, output_name, indices) for output_name, output in statistics.items()]
         calls[Launch(f"{name}_merge", ceil_div(warps, 4), WARPGROUP)] = "; ".join(merges)
 
-    headers = {"operations", *(_PORT_HEADERS.get(port.kind, "access") for port in kernel.ports)}
+    headers = {_VISITOR_HEADERS.get(visitor.kind, "access") for visitor in kernel.visitors}
+    headers.update(["reductions"] * kernel.region.reduces_channels)
     definitions = [
-        _config(kernel),
-        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{first_operand + len(kernel.ports) + len(further)}>;",
-        _epilogue(kernel, slots),
+        _config(kernel, tensors),
+        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{len(tensors)}>;",
+        _epilogue(kernel, indices),
         "\n".join(entry_point(launch, call) for launch, call in calls.items()),
     ]
-    source = translation_unit(
-        name, ["convolve", *sorted(headers), *["reductions"] * kernel.region.reduces_channels], definitions
-    )
-    sizes = sizes_of(problem.input, problem.size, schedule)
-    offsets, scratch_strides = zip(*scratch, strict=True)
-    strides = (input.strides, weight.strides, *scratch_strides)
-    strides += tuple(layout.strides for layout in (*problem.operands, *problem.outputs, *further))
-    return Program(source, tuple(calls), sizes, strides, offsets, workspace_bytes)
+    includes = ["conv/kernel", "common/operations", *(f"epilogue/{header}" for header in sorted(headers))]
+    sizes = size_arguments(problem.input, problem.size, schedule)
+    return Program(translation_unit(name, includes, definitions), tuple(calls), sizes, tensors, workspace_bytes)

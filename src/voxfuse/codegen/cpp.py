@@ -1,4 +1,4 @@
-"""Small pieces of C++ text."""
+"""Writes small pieces of C++ text."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int
 def float_literal(value: float) -> str:
     if math.isnan(value):
         return "infinity() * 0"
-    # As a double, so that C++ rounds it to float as PyTorch does.
+    # The literal is a double, so that C++ rounds it to float as PyTorch does.
     return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
 
 

@@ -1,52 +1,42 @@
-"""What code generation returns, and the pieces of C++ that every kernel's source shares."""
+"""A program is what code generation returns. This module also writes the C++ that every kernel's source shares."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
 
+from voxfuse.codegen.arguments import TensorArgument
 from voxfuse.codegen.cpp import CPP_TYPES, block
 from voxfuse.codegen.prologue import prologue_members
-from voxfuse.ir.layout import Layout
-from voxfuse.ir.problem import Schedule
-from voxfuse.ir.region import MOST_PIECES, Prologue, Triple
+from voxfuse.ir.region import Prologue
 from voxfuse.planner.arch import Registers
 from voxfuse.planner.tile import Axis, Tile
 from voxfuse.runtime.launch import Launch
-
-FIRST_SCRATCH = 2
-TENSOR_WORDS = 6  # an address and five strides
 
 Member = int | str | Axis | Tile | Prologue
 
 
 @dataclass(frozen=True)
 class Program:
-    """All launches take the same `Arguments`. Its tensors are the caller's, but for some at `FIRST_SCRATCH`."""
+    """The source of some kernels and the launches that run them in order. All launches take the same arguments."""
 
     source: str
     launches: tuple[Launch, ...]
-    sizes: tuple[int, ...]
-    strides: tuple[tuple[int, ...], ...]  # of every tensor
-    scratch_offsets: tuple[int, ...]  # in bytes, of the tensors that lie in the workspace
+    sizes: Mapping[str, tuple[int, ...]]
+    tensors: tuple[TensorArgument, ...]
     workspace_bytes: int
 
 
-def sizes_of(input: Layout, output_size: Triple, schedule: Schedule) -> tuple[int, ...]:
-    """The words of `Sizes` in schedule.cuh."""
-    seams = (*input.piece_ends, *[0] * MOST_PIECES)[: MOST_PIECES - 1]
-    return (input.shape[0], *input.size, *output_size, *seams, *schedule.tiles, schedule.run_planes, schedule.workers)
-
-
-def ring_members(stages: int, load_teams: int, registers: Registers, shared_bytes: int) -> dict[str, Member]:
+def pipeline_members(stages: int, producer_groups: int, registers: Registers, shared_bytes: int) -> dict[str, Member]:
     return {
         "stages": stages,
-        "load_teams": load_teams,
-        "loader_registers": registers.loader,
+        "producer_groups": producer_groups,
+        "producer_registers": registers.producer,
         "consumer_registers": registers.consumer,
         "shared_bytes": shared_bytes,
     }
 
 
 def struct(name: str, members: Mapping[str, Member]) -> str:
+    """Returns a C++ struct with a constant or a type for each member. `m_warps` becomes `kMWarps`, for example."""
     lines = []
     for key, value in members.items():
         title = key.title().replace("_", "")

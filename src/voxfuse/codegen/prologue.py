@@ -1,4 +1,4 @@
-"""The type that tells a loader what its prologue is."""
+"""Generates the C++ type that tells the producer what its prologue is."""
 
 from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines
 from voxfuse.ir.region import NO_PROLOGUE, Piece, Prologue
@@ -15,11 +15,11 @@ def prologue_members(prologue: Prologue) -> list[str]:
     if prologue == NO_PROLOGUE:
         return ["using Prologue = NoPrologue;"]
     lines, types = [], []
-    for index, (piece, slot) in enumerate(zip(prologue.pieces, prologue.slots, strict=True)):
-        arguments = index, slot, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
+    for index, (piece, tensor) in enumerate(zip(prologue.pieces, prologue.tensor_indices, strict=True)):
+        arguments = index, tensor, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
         types.append(f"Piece<{', '.join(map(str, arguments))}>")
         if piece.has_exprs:
-            members = ["static constexpr bool kHasSteps = true;", _apply(piece)]
+            members = ["static constexpr bool kHasExprs = true;", _apply(piece)]
             lines.append(block(f"struct Piece{index} : {types[-1]}", members, "};"))
             types[-1] = f"Piece{index}"
     return [*lines, f"using Prologue = voxfuse::Prologue<{', '.join([str(prologue.axis), *prologue.edges, *types])}>;"]

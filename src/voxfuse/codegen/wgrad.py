@@ -1,9 +1,10 @@
-"""The program of a weight gradient: correlate, then add up the shares."""
+"""Generates a weight gradient's program, which computes split-K partials and then adds them up."""
 
 from math import prod
 
+from voxfuse.codegen.arguments import TensorArgument, index_members, size_arguments, tensor_arguments, tensor_indices
 from voxfuse.codegen.cpp import translation_unit
-from voxfuse.codegen.program import Program, entry_point, ring_members, sizes_of, struct
+from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.planner.arch import WARPGROUP
@@ -14,37 +15,38 @@ from voxfuse.runtime.launch import Launch
 
 
 def wgrad_program(problem: WgradProblem, plan: Plan[WgradKernel], weight: Layout) -> Program:
-    """The caller's tensors are the input, the weight's gradient, the output's and the rest of the prologue's."""
+    """Generates the program. `weight` is the layout of the gradient that it writes."""
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
-    sharing, weights = kernel.sharing, prod(convolution.weight_shape)
-    input, *further = (layout.strides for layout in problem.input.tensors)
+    warps, weights = kernel.warps, prod(convolution.weight_shape)
+    partials = TensorArgument("workspace", (weights, 0, 0, 0, 0), 0)
+    tensors = tensor_arguments(problem.input, weight, [partials], [problem.gradient])
     members = {
         "input": kernel.input,
         "gradient": kernel.gradient,
         "groups": convolution.groups,
         "group_inputs": convolution.group_inputs,
         "group_outputs": convolution.group_outputs,
-        "bundled_groups": kernel.bundled_groups,
-        "wgmma": sharing.main_loop == "wgmma",
-        "consumers": sharing.consumers,
-        "unit_warps": sharing.unit_warps,
-        "warp_tiles": sharing.warp_tiles,
-        "step_batch": sharing.step_batch,
-        **ring_members(kernel.stages, kernel.load_teams, kernel.registers, kernel.shared_bytes),
+        "merged_groups": kernel.merged_groups,
+        "wgmma": warps.main_loop == "wgmma",
+        "consumers": warps.consumers,
+        "m_warps": warps.m_warps,
+        "warp_m_tiles": warps.warp_m_tiles,
+        "k_block_batch": warps.k_block_batch,
+        **pipeline_members(kernel.stages, kernel.producer_groups, kernel.registers, kernel.shared_bytes),
     }
-    threads = (sharing.consumers + 1) * WARPGROUP
-    correlate = Launch("gradient_correlate", kernel.parts * schedule.workers, threads, kernel.shared_bytes)
-    add = Launch("gradient_add_shares", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
+    threads = (warps.consumers + 1) * WARPGROUP
+    multiply = Launch("wgrad_multiply", kernel.weight_tiles * schedule.persistent_blocks, threads, kernel.shared_bytes)
+    reduce = Launch("wgrad_reduce", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
+    indices = index_members(tensors) | {"gradient_index": tensor_indices(tensors)["operand0"]}
     definitions = [
-        struct("Config", members),
-        f"using G = GradientGeometry<Config>;\nusing Tensors = Arguments<{4 + len(further)}>;",
-        entry_point(correlate, "correlate<G>(arguments)") + "\n" + entry_point(add, "add_shares<G>(arguments)"),
+        struct("Config", members | indices),
+        f"using G = WgradGeometry<Config>;\nusing Tensors = Arguments<{len(tensors)}>;",
+        entry_point(multiply, "wgrad<G>(arguments)") + "\n" + entry_point(reduce, "reduce_partials<G>(arguments)"),
     ]
     return Program(
-        translation_unit("gradient", ["weight_gradient", "operations"], definitions),
-        (correlate, add),
-        sizes_of(problem.input, problem.gradient.size, schedule),
-        (input, weight.strides, (weights, 0, 0, 0, 0), problem.gradient.strides, *further),
-        (0,),
-        schedule.workers * kernel.worker_bytes,
+        translation_unit("gradient", ["wgrad/kernel", "common/operations"], definitions),
+        (multiply, reduce),
+        size_arguments(problem.input, problem.gradient.size, schedule),
+        tensors,
+        schedule.persistent_blocks * kernel.partial_bytes,
     )

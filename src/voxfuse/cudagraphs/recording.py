@@ -70,7 +70,7 @@ class Recording:
             )
         copied = own_memory(outputs[:visible], kept)
         lent = own_memory(outputs, [*kept, *copied])
-        self._steps, self._outputs = capture.steps, Outputs(outputs, [*kept, *copied, *lent])
+        self._steps, self._outputs = capture.segments, Outputs(outputs, [*kept, *copied, *lent])
         self.copied, self.lent = list(map(borrowed, copied)), list(map(borrowed, lent))
         self._run()
         return [*copied, *lent]

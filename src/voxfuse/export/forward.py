@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from voxfuse import ops
+from voxfuse.codegen.arguments import call_order
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.export import steps
 from voxfuse.export.loops import Loop, can_compute
@@ -180,13 +181,12 @@ class Forward:
         samples = size_text(shape(tensors[0])[0])
         step = steps.region_step(_PLACEHOLDER, problem, _dense_layout(weight), samples)
 
-        first, *further = map(self._memory, inputs)
-        memory = [first, *map(self._memory, (weight, *operands))]
+        sources, weights, others = ([*map(self._memory, nodes)] for nodes in (inputs, [weight], operands))
         self.lines.append(f"# {region.convolution}")
         fixed, growing = step.workspace_bytes
         workspace = self._allocate(f"{fixed}" + f" + {growing} * {samples}" * bool(growing), torch.uint8)
         outputs = [self._allocate(shape_text(output.shape), output.dtype) for output in value(node)]
-        self._run(step.source, [workspace, *memory, *outputs, *further])
+        self._run(step.source, [workspace, *call_order(sources, weights[0], others, outputs)])
         self._names.update({user: outputs[user.args[1]] for user in node.users})  # type: ignore[index]
 
     def _argument(self, argument: Any) -> str:

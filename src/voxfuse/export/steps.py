@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from math import prod
 
 from torch.fx import Node
 
 from voxfuse.codegen.conv import region_program
 from voxfuse.codegen.cpp import CPP_TYPES, block, translation_unit
-from voxfuse.codegen.program import FIRST_SCRATCH, Program, entry_point
+from voxfuse.codegen.program import Program, entry_point
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.export.loops import Loop
 from voxfuse.export.sizes import size_text
@@ -44,23 +45,24 @@ def _linear(at_zero: int, at_one: int) -> str:
 
 def _host_function(program: Program, empty: Program, single: Program, plan: Plan[ConvKernel], samples: str) -> str:
     """`data` starts with the workspace. What grows with the batch is read off the programs for 0 and 1 samples."""
-    scratch = [
-        f"data[0] + {_linear(*pair)}" for pair in zip(empty.scratch_offsets, single.scratch_offsets, strict=True)
-    ]
-    addresses = [f"data[{slot}]" for slot in range(1, 1 + len(program.strides) - len(scratch))]
-    addresses[FIRST_SCRATCH:FIRST_SCRATCH] = scratch
-    tensors = [_braced((address, *strides)) + "," for address, strides in zip(addresses, program.strides, strict=True)]
-    extents = [_braced(program.sizes[start : start + 3]) for start in (1, 4, 7, 10)]
-    parts, items = plan.kernel.product.parts, prod(plan.schedule.tiles)
+    given = (f"data[{index}]" for index in count(1))
+    tensors = []
+    for tensor, for_none, for_one in zip(program.tensors, empty.tensors, single.tensors, strict=True):
+        offsets = for_none.workspace_offset or 0, for_one.workspace_offset or 0
+        address = next(given) if tensor.workspace_offset is None else f"data[0] + {_linear(*offsets)}"
+        tensors.append(_braced((address, *tensor.strides)) + ",")
+    sizes = {name: _braced(words) if len(words) > 1 else words[0] for name, words in program.sizes.items()}
+    sizes.update(samples="samples", persistent_blocks="persistent_blocks")
+    n_tiles, work_tiles = plan.kernel.gemm.n_tiles, prod(plan.schedule.tiles)
     lines = [
         f"const long long samples = {samples};",
-        f"const long long room = larger(1, queue.multiprocessors() / {parts});",
-        f"const long long workers = smaller(room, {items} * samples);",
-        f"const Sizes sizes = {_braced(('samples', *extents, plan.schedule.run_planes, 'workers'))};",
+        f"const long long room = larger(1, queue.multiprocessors() / {n_tiles});",
+        f"const long long persistent_blocks = smaller(room, {work_tiles} * samples);",
+        f"const Sizes sizes = {_braced(list(sizes.values()))};",
         block("const Tensors arguments = {sizes,", tensors, "}};"),
     ]
     for launch, at_zero, at_one in zip(program.launches, empty.launches, single.launches, strict=True):
-        blocks = f"{parts} * workers" if launch.shared_bytes else _linear(at_zero.blocks, at_one.blocks)
+        blocks = f"{n_tiles} * persistent_blocks" if launch.shared_bytes else _linear(at_zero.blocks, at_one.blocks)
         lines.append(f"queue.launch({launch.kernel}, {blocks}, {launch.threads}, {launch.shared_bytes}, arguments);")
     return block(_RUN, lines)
 

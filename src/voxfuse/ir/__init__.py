@@ -1,1 +1,1 @@
-"""Frozen data that says what a kernel computes, and on which tensors. It does not import PyTorch."""
+"""This package holds frozen data that says what a kernel computes, and on which tensors. It needs no PyTorch."""

@@ -1,4 +1,4 @@
-"""Where the elements of a five-dimensional tensor lie, without the tensor."""
+"""A layout says where the elements of a five-dimensional tensor lie, without holding the tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, NO_PROLOGUE, Order, 
 
 CHANNEL, ROW, COLUMN = 1, 3, 4
 VECTOR_BYTES = 16
-_LONGEST_AXIS = 2**30  # coordinates are 32-bit, halo included
+_LONGEST_AXIS = 2**30  # Kernels hold coordinates in 32 bits, halo included.
 
 
 def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
@@ -20,24 +20,27 @@ def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
 
 def _piece_shapes(prologue: Prologue, sources: Sequence["Layout"]) -> list[list[int]]:
     return [
-        [n * factor for n, factor in zip(sources[slot].shape, (1, 1, *piece.upsampling), strict=True)]
-        for slot, piece in zip(prologue.slots, prologue.pieces, strict=True)
+        [n * factor for n, factor in zip(sources[index].shape, (1, 1, *piece.upsampling), strict=True)]
+        for index, piece in zip(prologue.tensor_indices, prologue.pieces, strict=True)
     ]
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Strides count elements. The address of the first element is a multiple of `alignment` bytes."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
     alignment: int = VECTOR_BYTES
-    # Of an input that is never written out. Its strides then only say how the loads of its pieces behave.
+    # These two describe an input that a prologue computes and that is never written out. The strides above then only
+    # say how the loads of its pieces behave.
     prologue: Prologue = NO_PROLOGUE
     sources: tuple["Layout", ...] = ()
 
     @staticmethod
     def strided(shape: Sequence[int], strides: Sequence[int], dtype: str, address: int = 0) -> "Layout":
-        """An axis of size 1 gets stride 0, so that it broadcasts."""
+        """Returns a tensor's layout. An axis of size 1 gets stride 0, so that it broadcasts."""
         if max(shape) > _LONGEST_AXIS:
             raise ValueError(f"voxfuse takes at most {_LONGEST_AXIS} elements along an axis, but got {list(shape)}")
         significant = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
@@ -49,10 +52,10 @@ class Layout:
 
     @staticmethod
     def joined(prologue: Prologue, sources: Sequence["Layout"]) -> "Layout":
-        """What a prologue makes of its tensors, before the padding."""
+        """Returns the layout of the input that a prologue makes of its tensors, before the padding."""
         if prologue == NO_PROLOGUE:
             return sources[0]
-        pieces, shapes = [sources[slot] for slot in prologue.slots], _piece_shapes(prologue, sources)
+        pieces, shapes = [sources[index] for index in prologue.tensor_indices], _piece_shapes(prologue, sources)
         shape = shapes[0].copy()
         shape[prologue.axis] = sum(each[prologue.axis] for each in shapes)
         order = CHANNELS_LAST if all(piece.strides[CHANNEL] == 1 for piece in pieces) else DEFAULT_ORDER
@@ -62,11 +65,12 @@ class Layout:
 
     @property
     def tensors(self) -> tuple["Layout", ...]:
+        """The layouts of the tensors that really lie in memory, which for a joined input are its sources."""
         return self.sources or (self,)
 
     @property
     def piece_ends(self) -> list[int]:
-        """Along the joined axis."""
+        """The index at which each piece of the prologue ends, along the joined axis."""
         return list(accumulate(shape[self.prologue.axis] for shape in _piece_shapes(self.prologue, self.tensors)))
 
     @property
@@ -83,11 +87,12 @@ class Layout:
 
     @cached_property
     def span(self) -> int:
+        """The number of elements from the first one to the last, gaps included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @cached_property
     def bytes(self) -> int:
-        """What reading every element once moves."""
+        """The bytes that reading every element once moves."""
         return sum(min(layout.span, prod(layout.shape)) * layout.element_bytes for layout in self.tensors)
 
     @property
@@ -95,7 +100,7 @@ class Layout:
         return any(self.strides[2:])
 
     def vector_length(self, axis: int) -> int:
-        """How many elements along `axis` one aligned access can move, wherever it starts on a multiple of them."""
+        """Returns how many elements along `axis` one aligned access can move, if it starts at a multiple of that."""
         if self.strides[axis] != 1:
             return 1
         others = self.strides[:axis] + self.strides[axis + 1 :]

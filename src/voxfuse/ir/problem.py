@@ -1,4 +1,4 @@
-"""The planner's inputs, and the schedule that it returns beside a kernel."""
+"""A problem is what the planner is given. A schedule is what it returns beside the kernel."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from voxfuse.ir.layout import Layout
 from voxfuse.ir.region import Convolution, Region, Triple
 
 
-def _tf32_terms(convolution: Convolution, input: Layout, allow_tf32: bool) -> int:
-    """Returns how many terms each operand is split into. 3xTF32 splits it in two, which gives float32 accuracy.
+def _tf32_parts(convolution: Convolution, input: Layout, allow_tf32: bool) -> int:
+    """Returns how many parts each operand is split into: two under 3xTF32, which gives float32 accuracy, or else one.
 
     PyTorch computes a filter with one input channel in a group in full float32 even where TF32 is allowed, and code
     such as a local variance relies on that. The dgrad of such a filter has one output channel, so that counts too.
@@ -25,10 +25,12 @@ def _index_type(layouts: Iterable[Layout]) -> str:
 
 @dataclass(frozen=True)
 class RegionProblem:
+    """A region, with the layouts of the tensors that it runs on."""
+
     region: Region
     input: Layout
     operands: tuple[Layout, ...]
-    full_size: Triple  # of the convolution's output
+    full_size: Triple  # This is the size of the convolution's whole output.
     allow_tf32: bool
 
     @property
@@ -36,8 +38,8 @@ class RegionProblem:
         return self.region.convolution
 
     @property
-    def terms(self) -> int:
-        return _tf32_terms(self.convolution, self.input, self.allow_tf32)
+    def tf32_parts(self) -> int:
+        return _tf32_parts(self.convolution, self.input, self.allow_tf32)
 
     @property
     def samples(self) -> int:
@@ -45,6 +47,7 @@ class RegionProblem:
 
     @cached_property
     def size(self) -> Triple:
+        """The part of the convolution's output that the kernel computes, which is what some output needs."""
         return self.region.used_size(self.full_size)
 
     @cached_property
@@ -53,30 +56,32 @@ class RegionProblem:
 
     @cached_property
     def index(self) -> str:
+        """The integer type that holds the offset of any element."""
         return _index_type((self.input, *self.operands, *self.outputs))
 
     @cached_property
     def bytes(self) -> int:
+        """The bytes that touching every tensor once moves."""
         weights = prod(self.region.convolution.weight_shape) * self.input.element_bytes
         return weights + sum(layout.bytes for layout in (self.input, *self.operands, *self.outputs))
 
     @cached_property
     def varies_by_channel(self) -> tuple[bool, ...]:
-        """Whether each step differs from channel to channel."""
-        wide: list[bool] = []
+        """For each expression, whether its value differs from channel to channel."""
+        per_channel: list[bool] = []
         operands = iter(self.operands)
         for expr in self.region.exprs:
             if expr.operation == "operand":
-                wide.append(next(operands).shape[1] > 1)
+                per_channel.append(next(operands).shape[1] > 1)
             else:
-                inherits = expr.operation != "channels" and any(wide[i] for i in expr.inputs)
-                wide.append(inherits or expr.operation == "convolution")
-        return tuple(wide)
+                inherits = expr.operation != "channels" and any(per_channel[i] for i in expr.inputs)
+                per_channel.append(inherits or expr.operation == "convolution")
+        return tuple(per_channel)
 
 
 @dataclass(frozen=True)
 class WgradProblem:
-    """The weight gradient of a convolution that is not transposed."""
+    """The weight gradient of a convolution that is not transposed, with the layouts of the two tensors it reads."""
 
     convolution: Convolution
     input: Layout
@@ -84,12 +89,12 @@ class WgradProblem:
     allow_tf32: bool
 
     @property
-    def terms(self) -> int:
-        return _tf32_terms(self.convolution, self.input, self.allow_tf32)
+    def tf32_parts(self) -> int:
+        return _tf32_parts(self.convolution, self.input, self.allow_tf32)
 
     @staticmethod
     def of(convolution: Convolution, input: Layout, gradient: Layout, allow_tf32: bool) -> "WgradProblem":
-        """A transposed convolution has the weight gradient of its adjoint, whose input is its output."""
+        """Takes any convolution. A transposed one has the wgrad of its adjoint, whose input is its output."""
         if convolution.transposed:
             return WgradProblem(convolution.adjoint(), gradient, input, allow_tf32)
         return WgradProblem(convolution, input, gradient, allow_tf32)
@@ -112,9 +117,9 @@ Problem = RegionProblem | WgradProblem
 
 @dataclass(frozen=True)
 class Schedule:
-    """How the work is dealt to blocks. Kernels take it at run time, so it costs no compilation."""
+    """A schedule deals the work tiles to blocks. Kernels take it at run time, so it costs no compilation."""
 
-    tiles: Triple  # runs of planes, then tiles down and across, in each sample
-    run_planes: int
-    workers: int  # blocks that share a part
-    seconds: float  # the cost model's estimate
+    tiles: Triple  # Each sample has this many work tiles in depth, down and across.
+    run_planes: int  # A work tile spans this many output planes.
+    persistent_blocks: int  # This many blocks share each tile of the weights.
+    seconds: float  # This is the cost model's estimate.

@@ -1,4 +1,4 @@
-"""What one kernel computes, as plain frozen data: a prologue, a convolution and an epilogue."""
+"""A region is what one kernel computes, as plain frozen data: a prologue, a convolution and an epilogue."""
 
 import json
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from math import prod
 from typing import Any
 
 Triple = tuple[int, int, int]
-Order = tuple[int, ...]  # the axes N, C, D, H, W from outermost to innermost in memory
+Order = tuple[int, ...]  # An order lists the axes N, C, D, H and W from outermost to innermost in memory.
 
 DEFAULT_ORDER: Order = (0, 1, 2, 3, 4)
 CHANNELS_LAST: Order = (0, 2, 3, 4, 1)
 WHOLE_DEPTH: Triple = (0, 1, 1)
-MOST_PIECES = 4  # of a prologue: each has its own copy of the loader
+MOST_PIECES = 4  # Each piece of a prologue has its own copy of the loading code.
 
 
 def triple(values: Sequence[int]) -> Triple:
@@ -24,7 +24,10 @@ def triple(values: Sequence[int]) -> Triple:
 
 @dataclass(frozen=True)
 class Convolution:
-    """`padding` lies before each axis. What lies after it follows from the output size, which each call gives."""
+    """The geometry of a convolution, which holds for any size.
+
+    `padding` lies before each axis. What lies after it follows from the output size, which each call gives.
+    """
 
     in_channels: int
     out_channels: int
@@ -52,7 +55,7 @@ class Convolution:
 
     @property
     def arguments(self) -> tuple[Triple, Triple, Triple, bool, int]:
-        """What `of_weight` takes after the shape."""
+        """The arguments that `of_weight` takes after the shape."""
         return self.stride, self.padding, self.dilation, self.transposed, self.groups
 
     @property
@@ -70,20 +73,20 @@ class Convolution:
         return (self.out_channels, self.group_inputs, *self.kernel)
 
     def adjoint(self) -> "Convolution":
-        """The convolution that gives this one's input gradient, with the same weights."""
+        """Returns the convolution that computes this one's input gradient (dgrad), with the same weights."""
         return replace(
             self, in_channels=self.out_channels, out_channels=self.in_channels, transposed=not self.transposed
         )
 
     def output_size(self, size: Sequence[int]) -> Triple:
-        """PyTorch's output size, before any `output_padding`."""
+        """Returns PyTorch's output size, before any `output_padding`."""
         axes = zip(size, self.kernel, self.stride, self.padding, self.dilation, strict=True)
         if self.transposed:
             return triple([(n - 1) * s - 2 * p + (k - 1) * d + 1 for n, k, s, p, d in axes])
         return triple([(n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, p, d in axes])
 
     def output_padding(self, input_size: Sequence[int], output_size: Sequence[int]) -> Triple | None:
-        """What makes PyTorch give this output size. None if nothing does."""
+        """Returns the `output_padding` with which PyTorch gives this output size, or None if there is none."""
         extra = triple(
             [wanted - given for wanted, given in zip(output_size, self.output_size(input_size), strict=True)]
         )
@@ -104,10 +107,10 @@ class Convolution:
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """One value of a prologue or an epilogue, at every position. `inputs` are earlier steps.
+    """An expression is one value of a prologue or an epilogue, at every position. `inputs` index earlier ones.
 
-    The operation is a row of operations.cuh, or one of:
-    - "input" in a prologue and "convolution" in an epilogue, which is step 0;
+    The operation is a row of kernels/common/operations.cuh, or one of:
+    - "input" in a prologue and "convolution" in an epilogue, which is always the first expression;
     - "operand", the next tensor that the caller passes;
     - "constant";
     - "channels", a `reduction` over the channels.
@@ -132,11 +135,14 @@ class Expr:
 
 @dataclass(frozen=True)
 class Piece:
-    """A tensor, upsampled by repetition. Its last step is what is read, and its operands are constant over a volume."""
+    """A piece of a prologue is a tensor that is upsampled by repetition and put through pointwise expressions.
+
+    The convolution reads the last expression. Its operands are constant over a volume.
+    """
 
     upsampling: Triple = (1, 1, 1)
     exprs: tuple[Expr, ...] = (Expr("input"),)
-    operands: tuple[str, ...] = ()  # their dtypes
+    operands: tuple[str, ...] = ()  # These are the operands' dtypes.
 
     @property
     def has_exprs(self) -> bool:
@@ -145,9 +151,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Prologue:
-    """Pieces joined along the channels or the depth. Its tensors are each piece's own, then that piece's operands.
+    """A prologue joins pieces along the channels or the depth, and pads the result.
 
-    Each edge says what the convolution's padding holds along an axis: "Zeros", "Replicate" or "Reflect".
+    Its tensors are the first piece's own, then that piece's operands, and so on for the next piece. Each edge says what
+    the convolution's padding holds along an axis: "Zeros", "Replicate" or "Reflect".
     """
 
     pieces: tuple[Piece, ...] = (Piece(),)
@@ -155,8 +162,8 @@ class Prologue:
     edges: tuple[str, ...] = ("Zeros",) * 3
 
     @property
-    def slots(self) -> list[int]:
-        """Of the pieces among the tensors."""
+    def tensor_indices(self) -> list[int]:
+        """The index of each piece's own tensor among the prologue's tensors."""
         return [0, *accumulate(1 + len(piece.operands) for piece in self.pieces[:-1])]
 
     @cached_property
@@ -169,7 +176,7 @@ NO_PROLOGUE = Prologue()
 
 @dataclass(frozen=True)
 class Output:
-    """A tensor made from one step: stored whole, pooled over a `window`, or reduced over each volume.
+    """An output is made from one expression, which is stored whole, pooled over a `window` or reduced by volume.
 
     Reductions are "Sum", "Mean", "Max" and "Min". Volumes also have "Moments", whose result holds the mean and
     the biased variance along its depth axis.
@@ -181,7 +188,7 @@ class Output:
     order: Order = DEFAULT_ORDER
     reduction: str = ""
     window: Triple | None = None
-    ragged: bool = False  # whether the windows that a plane's edge cuts short are kept
+    ragged: bool = False  # If set, the windows that a plane's edge cuts short are kept.
 
     @property
     def is_store(self) -> bool:
@@ -209,6 +216,7 @@ class Region:
 
     @staticmethod
     def plain(convolution: Convolution, dtype: str, order: Order, has_bias: bool = False) -> "Region":
+        """Returns the region of a lone convolution, which at most adds a bias."""
         exprs = (Expr("convolution"), *[Expr("operand"), Expr("Add", (0, 1))] * has_bias)
         return Region(convolution, exprs, (Output(len(exprs) - 1, convolution.out_channels, dtype, order),))
 
@@ -221,13 +229,13 @@ class Region:
         return [output.window for output in self.outputs if output.window]
 
     def used_size(self, size: Sequence[int]) -> Triple:
-        """Leaves out the edge of the convolution's output that no pooling window reaches."""
+        """Returns the size of the convolution's output without the edge that no pooling window reaches."""
         windows = [output.window if output.window and not output.ragged else (1, 1, 1) for output in self.outputs]
         return triple([max(n - n % (window[axis] or 1) for window in windows) for axis, n in enumerate(size)])
 
 
 def as_text(data: Region | Prologue) -> str:
-    """Graphs hold these as text, so that a cached one needs nothing from the process that compiled it."""
+    """Returns a text for a graph to hold, so that a cached graph needs nothing from the process that compiled it."""
     return json.dumps(astuple(data), separators=(",", ":"))
 
 

@@ -109,7 +109,7 @@ def _run_region(
     arguments = text, plan, tuple(size), LaunchSettings.current(), len(inputs)
     program, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))
     outputs = [program.allocate(*blueprint) for blueprint in blueprints]
-    program(inputs[0], weight, *operands, *outputs, *inputs[1:])
+    program(inputs, weight, operands, outputs)
     return outputs
 
 
@@ -149,7 +149,7 @@ class PreparedConvolution:
     def run(self, *tensors: Tensor) -> Tensor:
         assert self.program
         output = self.program.allocate(*self.output)
-        self.program(*tensors, output)
+        self.program(tensors[:1], tensors[1], tensors[2:], (output,))
         return output
 
 
@@ -243,7 +243,8 @@ def _wgrad(
     )
     if program:
         result = program.allocate(tuple(weight.shape), strides, weight.dtype)
-        program(*((gradient, result, input) if transposed else (input, result, gradient)), *further)
+        first, second = (gradient, input) if transposed else (input, gradient)
+        program((first, *further), result, (second,), ())
         return result
     theirs = aten.convolution_backward.default(
         gradient, input, weight, None, *geometry[:4], output_padding, groups, (False, True, False)

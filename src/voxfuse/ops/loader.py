@@ -1,15 +1,18 @@
-"""Runs a problem on tensors. What depends only on their layouts is done once, and a later call fills in addresses."""
+"""Runs a problem on tensors. What depends only on their layouts is done once, and each call fills in addresses."""
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from voxfuse._compat.eager import current_cuda_device, empty_strided_cuda
+from voxfuse.codegen.arguments import call_order
 from voxfuse.codegen.conv import region_program
-from voxfuse.codegen.program import FIRST_SCRATCH, TENSOR_WORDS, Program
+from voxfuse.codegen.program import Program
 from voxfuse.codegen.wgrad import wgrad_program
 from voxfuse.config import gpu_of, is_deterministic
 from voxfuse.ir.layout import Layout
@@ -41,36 +44,41 @@ class LoadedProgram:
             self._launcher = emulator.load(program.source, program.launches)
         else:
             self._launcher = cuda.load(program.source, program.launches, gpu_of(device).architecture, device.index)
-        self._words = array("q", program.sizes)
-        for strides in program.strides:
-            self._words.extend((0, *strides))
-        addresses = range(len(program.sizes), len(self._words), TENSOR_WORDS)
-        self._scratch = list(zip(addresses[FIRST_SCRATCH:], program.scratch_offsets, strict=False))
-        self._addresses = list(
-            enumerate([*addresses[:FIRST_SCRATCH], *addresses[FIRST_SCRATCH + len(self._scratch) :]])
-        )
+        # A call copies these words, and fills in only the addresses.
+        self._words = array("q", chain.from_iterable(program.sizes.values()))
+        self._address_words: list[int] = []
+        self._workspace_words: list[tuple[int, int]] = []
+        for tensor in program.tensors:
+            if tensor.workspace_offset is None:
+                self._address_words.append(len(self._words))
+            else:
+                self._workspace_words.append((len(self._words), tensor.workspace_offset))
+            self._words.extend((0, *tensor.strides))
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._index is not None and self._index == current_cuda_device():
-            # As Inductor's graphs do. The dispatcher would take longer than the allocator.
+            # This skips the dispatcher, as Inductor's graphs do, because it would take longer than the allocator.
             return empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        words = self._words[:]
-        for index, word in self._addresses:
-            words[word] = tensors[index].data_ptr()
+    def __call__(
+        self, inputs: Sequence[Tensor], weight: Tensor, operands: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        """Launches the kernels. `call_order` says what these four are for wgrad."""
+        words, tensors = self._words[:], call_order(inputs, weight, operands, outputs)
+        for word, tensor in zip(self._address_words, tensors, strict=True):
+            words[word] = tensor.data_ptr()
         if self.program.workspace_bytes:
-            workspace = self.allocate(*self._workspace)
-            tensors += (workspace,)
-            start = workspace.data_ptr()
-            for word, offset in self._scratch:
+            tensors.append(self.allocate(*self._workspace))
+            start = tensors[-1].data_ptr()
+            for word, offset in self._workspace_words:
                 words[word] = start + offset
         self._launcher(words, tensors)
 
 
 @lru_cache(maxsize=4096)
 def _layer_plans(layer: Hashable, plan_text: str) -> LayerPlans:
+    """Returns the plans that all calls of one layer share, as long as they carry the same text."""
     return LayerPlans(read_config(plan_text))
 
 
@@ -78,7 +86,7 @@ def _load(
     problem: Problem, layer: Hashable, weight: Layout, device: torch.device, forced: bool, plan_text: str
 ) -> LoadedProgram | None:
     gpu = gpu_of(device)
-    plans = _layer_plans((layer, problem.input.dtype, problem.terms, gpu), plan_text)
+    plans = _layer_plans((layer, problem.input.dtype, problem.tf32_parts, gpu), plan_text)
     plan = plans.choose(problem, gpu, is_deterministic())
     if not forced and fallback_reason(problem, plan.schedule.seconds, gpu):
         return None
@@ -88,9 +96,9 @@ def _load(
 def load_region(
     problem: RegionProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
 ) -> LoadedProgram | None:
-    """Returns None if PyTorch should be faster. `plan_text` is the config of a plan that was chosen ahead of time.
+    """Returns the loaded program, or None if PyTorch should be faster and the call is not `forced`.
 
-    Call the result with the input, the weight, the operands, the outputs and the rest of the prologue's tensors.
+    `plan_text` is the config of a plan that was chosen ahead of time, if there is one.
     """
     return _load(problem, problem.region, weight, device, forced, plan_text)
 
@@ -98,8 +106,5 @@ def load_region(
 def load_wgrad(
     problem: WgradProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
 ) -> LoadedProgram | None:
-    """Returns None if PyTorch should be faster. `plan_text` is the config of a plan that was chosen ahead of time.
-
-    Call the result with the input, the weight's gradient, the output's gradient and the rest of the prologue's tensors.
-    """
+    """Loads a weight gradient's program, as `load_region` does a region's."""
     return _load(problem, (problem.convolution, problem.input.prologue), weight, device, forced, plan_text)

@@ -1,1 +1,1 @@
-"""Chooses a kernel and its tiling for a problem and a GPU. Pure, so it runs and is tested anywhere."""
+"""This package chooses a kernel and its schedule for a problem and a GPU. It times nothing, so it runs anywhere."""

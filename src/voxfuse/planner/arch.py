@@ -1,4 +1,4 @@
-"""What the planner knows of each generation of GPU."""
+"""One spec for each GPU architecture. The rest of the planner reads its fields, and never tests a GPU's name."""
 
 from dataclasses import dataclass, replace
 
@@ -7,58 +7,105 @@ WARPGROUP = 128
 SECTOR_BYTES = 32
 LINE_BYTES = 128
 LAUNCH_SECONDS = 2.5e-6
+OLDEST_CAPABILITY = 80
 
 
 @dataclass(frozen=True)
 class Registers:
-    """What each thread of a block may use."""
+    """The registers that each thread of a block may use, by its role."""
 
-    loader: int
+    producer: int
     consumer: int
 
 
-@dataclass(frozen=True)
+# These are the splits for one to four consumers. Together the warpgroups keep what the block was launched with.
+_REALLOCATED_SPLITS = {
+    1: (Registers(255, 255),),
+    2: (Registers(120, 192), Registers(88, 208), Registers(56, 224)),
+    3: (Registers(80, 144), Registers(56, 152)),
+    4: (Registers(64, 104),),
+}
+_EVEN_SPLITS = {n: (Registers(*[min(255, 512 // (n + 1) // 8 * 8)] * 2),) for n in _REALLOCATED_SPLITS}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
-    architecture: str
+    """What the planner knows of a GPU: its architecture's spec, and its own number of multiprocessors."""
+
+    capability: int  # This is 10 * major + minor.
     multiprocessors: int
-    shared_bytes: int
-    main_loop: str  # "wgmma" or "mma.sync"
-    clock: float  # sustained under tensor-core load, in Hz
-    mma_cycles: float  # that a multiprocessor spends on one m16n8k16 mma.sync
-    bandwidth_share: float  # bytes a second of device memory, for each multiprocessor
-    margin: float  # by which our estimate must beat cuDNN's before we take a layer
+    shared_bytes: int  # One block may use this much shared memory.
+    clock: float  # The GPU sustains this clock, in Hz, under load on its tensor cores.
+    bandwidth_share: float  # Device memory moves this many bytes a second for each multiprocessor.
+    mma_cycles: float  # A multiprocessor spends this many cycles on one m16n8k16 mma.sync.
+    peak_mma_cycles: float  # cuDNN is taken to need this many for the same work, with the best instruction there is.
+    margin: float  # Our estimate must beat cuDNN's by this factor before we take a layer.
+    main_loop: str = "mma.sync"  # The other one is "wgmma".
+    reallocates_registers: bool = False  # With setmaxnreg, the producer gives registers to the consumers.
+    target_suffix: str = ""  # wgmma and setmaxnreg need the architecture-specific target, whose name ends in "a".
+
+    @property
+    def architecture(self) -> str:
+        """The target that kernels are compiled for, such as "sm_90a"."""
+        return f"sm_{self.capability}{self.target_suffix}"
 
     @property
     def bandwidth(self) -> float:
         return self.bandwidth_share * self.multiprocessors
 
     def register_splits(self, consumers: int) -> tuple[Registers, ...]:
-        """Hopper moves registers from the loader to the consumers. Their sum must be the block's at launch."""
-        if self.architecture == "sm_90a":
-            return _HOPPER_SPLITS[consumers]
-        even = min(255, 512 // (consumers + 1) // 8 * 8)
-        return (Registers(even, even),)
+        """Returns the ways to split a block's registers between its roles, with the producer's best first."""
+        return (_REALLOCATED_SPLITS if self.reallocates_registers else _EVEN_SPLITS)[consumers]
 
 
-_HOPPER_SPLITS = {
-    1: (Registers(255, 255),),
-    2: (Registers(120, 192), Registers(88, 208), Registers(56, 224)),
-    3: (Registers(80, 144), Registers(56, 152)),
-    4: (Registers(64, 104),),
-}
+H100 = Gpu(
+    capability=90,
+    multiprocessors=132,
+    shared_bytes=227 * 1024,
+    clock=1.75e9,
+    bandwidth_share=3.0e12 / 132,
+    mma_cycles=1.45,
+    peak_mma_cycles=1.0,
+    margin=1.1,
+    main_loop="wgmma",
+    reallocates_registers=True,
+    target_suffix="a",
+)
 
-H100 = Gpu("sm_90a", 132, 227 * 1024, "wgmma", 1.75e9, 1.45, 3.0e12 / 132, margin=1.1)
-
-# By compute capability. cuDNN's times are known only for the H100, hence the wide margin of the rest.
-_A100 = Gpu("sm_80", 108, 163 * 1024, "mma.sync", 1.35e9, 2.0, 1.6e12 / 108, margin=2.0)
-_GEFORCE = Gpu("sm_89", 128, 99 * 1024, "mma.sync", 2.2e9, 8.0, 0.9e12 / 128, margin=2.0)
-_B200 = Gpu("sm_100", 148, 227 * 1024, "mma.sync", 1.6e9, 2.0, 6.5e12 / 148, margin=4.0)
-_GENERATIONS = {80: _A100, 87: _A100, 90: H100, 100: _B200, 103: _B200}
-OLDEST_CAPABILITY = 80
+# cuDNN's times were measured only on the H100, so the other architectures have wide margins.
+_A100 = Gpu(
+    capability=80,
+    multiprocessors=108,
+    shared_bytes=163 * 1024,
+    clock=1.35e9,
+    bandwidth_share=1.6e12 / 108,
+    mma_cycles=2.0,
+    peak_mma_cycles=2.0,
+    margin=2.0,
+)
+_GEFORCE = Gpu(
+    capability=89,
+    multiprocessors=128,
+    shared_bytes=99 * 1024,
+    clock=2.2e9,
+    bandwidth_share=0.9e12 / 128,
+    mma_cycles=8.0,
+    peak_mma_cycles=8.0,
+    margin=2.0,
+)
+_B200 = Gpu(
+    capability=100,
+    multiprocessors=148,
+    shared_bytes=227 * 1024,
+    clock=1.6e9,
+    bandwidth_share=6.5e12 / 148,
+    mma_cycles=2.0,
+    peak_mma_cycles=2.0,
+    margin=4.0,
+)
+_SPECS = {80: _A100, 87: _A100, 90: H100, 100: _B200, 103: _B200}
 
 
 def describe_gpu(capability: int, multiprocessors: int) -> Gpu:
-    """`capability` is 10 * major + minor. An unknown one gets the smallest shared memory of any."""
-    known = _GENERATIONS.get(capability, _GEFORCE)
-    architecture = known.architecture if known.main_loop == "wgmma" else f"sm_{capability}"
-    return replace(known, architecture=architecture, multiprocessors=multiprocessors)
+    """Returns a GPU's spec. A capability that is not listed gets GeForce's, which has the least shared memory."""
+    return replace(_SPECS.get(capability, _GEFORCE), capability=capability, multiprocessors=multiprocessors)

@@ -1,51 +1,56 @@
-"""The cost model's constants, fitted to an H100: see tools/calibrate.py. Times are in cycles of a multiprocessor."""
+"""These are the cost model's constants, which tools/calibrate.py fits to timings on an H100.
 
-# Exponents of the norms that add up the units which work side by side.
-OVERLAP = 3.2
-TENSOR_OVERLAP = 2.01  # of the tensor cores with other instructions
-MEMORY_OVERLAP = 2.79
+Unless its comment says otherwise, each is a time in cycles of a multiprocessor.
+"""
 
-START = 11000.0
-ITEM = 70.5
-SUMMARY = 782.0  # for each channel of a thread, at the end of an item
-STAGED_RUN = 6.14  # for each run that a warp copies out
-HANDOVER = 176.0  # from a stage's last product to the next one's first, in one warpgroup
-LOAD_LATENCY = 1200.0
-BATCH_LATENCY = 1230.0  # of each further batch of loads
-LOAD = 16.9  # for each load in a batch
-COPY_LATENCY = 1340.0
-OPERAND_LATENCY = 300.0  # what the main loop does not hide
+# These are the exponents with which `overlapped` adds up units that work side by side.
+OVERLAP = 3.2  # This one is for the units of a multiprocessor.
+TENSOR_OVERLAP = 2.01  # This one is for the tensor cores and other instructions.
+MEMORY_OVERLAP = 2.79  # This one is for the multiprocessors and device memory.
 
-TENSOR = 0.782  # for each cycle that the tensor cores would take at their peak
-SHARED = 0.972  # for each 128 bytes that a product reads
-LINE = 0.528  # for each line of L1 or shared memory that a load or a store touches
-ISSUE = 0.936  # for each instruction of one of a scheduler's warps
-CONSUMER_INSTRUCTION = 1.6  # as one warp sees it
-PROLOGUE_INSTRUCTION = 3.0  # the same, of a warp that loads
+# These are fixed costs and latencies.
+START = 11000.0  # A block takes this long to start and to end.
+WORK_TILE = 70.5  # Each work tile takes this long to set up.
+STATE_MERGE = 782.0  # A thread merges each state of a statistic in this time, after a work tile.
+BUFFERED_RUN = 6.14  # A warp copies one run out of shared memory in this time.
+HANDOVER = 176.0  # A warpgroup takes this long from a stage's last MMA to the next stage's first.
+LOAD_LATENCY = 1200.0  # The first batch of a tile's loads takes this long.
+BATCH_LATENCY = 1230.0  # Each further batch takes this long.
+LOAD = 16.9  # Each load in a batch adds this.
+COPY_LATENCY = 1340.0  # A tile takes this long by cp.async.
+OPERAND_LATENCY = 300.0  # This much of an epilogue operand's latency is not hidden by the main loop.
 
-# Of L2, while all multiprocessors ask.
+# These are the costs of a multiprocessor's units.
+TENSOR = 0.782  # The tensor cores take this for each cycle that they would take at their peak.
+SHARED = 0.972  # Shared memory takes this for each 128 bytes that an MMA reads.
+LINE = 0.528  # A load or a store takes this for each line of L1 or shared memory that it touches.
+ISSUE = 0.936  # A scheduler takes this for each instruction of one of its warps.
+CONSUMER_INSTRUCTION = 1.6  # A consumer's warp waits this long for each of its instructions.
+PROLOGUE_INSTRUCTION = 3.0  # A producer's warp waits this long for each instruction of a prologue.
+
+# These are the costs of L2 for each sector or line, while all multiprocessors use it.
 READ_SECTOR = 1.27
 READ_LINE = 0.111
-CRAMPED_LINE = 0.705  # more, when L1 is at its smallest
+CRAMPED_LINE = 0.705  # A line that is read costs this much more when L1 is at its smallest.
 WEIGHT_SECTOR = 0.3
 WRITTEN_LINE = 0.674
 WRITTEN_SECTOR = 0.411
-PARTIAL_SECTOR = 1.88  # more, if the store does not fill it
+PARTIAL_SECTOR = 1.88  # A sector costs this much more if the store does not fill it.
 
-# Of device memory.
-MEMORY = 0.943  # for each second at its full rate
-RUN_BYTES = 14.4  # lost for each separate run of output
-TORN_BYTES = 74.8  # more, if it ends inside a sector
-BAND_BYTES = 486.0  # more, for each band of rows that does
-REREAD = 0.0799  # the share of repeated reads that miss L2
-PACK = 0.48  # cycles for each packed weight
+# These are the costs of device memory.
+MEMORY = 0.943  # It takes this many seconds for each second at its full rate.
+RUN_BYTES = 14.4  # It loses this many bytes for each separate run of output.
+TORN_BYTES = 74.8  # It loses this many more if the run ends inside a sector.
+BAND_BYTES = 486.0  # It loses this many more for each band of rows that ends inside a sector.
+REREAD = 0.0799  # This share of repeated reads misses L2.
+PACK = 0.48  # Packing takes this many cycles for each weight.
 
-# The weight gradient.
-BRICK = 760.0
-TRANSPOSED_READ = 1.17  # for each 128 bytes
-MMA = 0.665
-ROWS_FROM_REGISTERS = 1.98  # of the tensor cores, for each 16 rows
-OWN_ROWS = 0.515  # the same, as one warpgroup sees it
-WGMMA_WAIT = 9.93
-SHARE = 0.356  # for each float of the shares
-SCATTER = 6.53  # for each weight that they add up to
+# These are the costs of the wgrad kernel.
+K_TILE = 760.0  # Each K tile takes this long beyond its MMAs.
+TRANSPOSED_READ = 1.17  # Shared memory takes this for each 128 bytes that are read transposed.
+MMA = 0.665  # An mma.sync takes this share of its nominal cycles.
+ROWS_FROM_REGISTERS = 1.98  # The tensor cores take this for each 16 rows that wgmma reads from registers.
+OWN_ROWS = 0.515  # One warpgroup waits this long for the same.
+WGMMA_WAIT = 9.93  # Each wait for a batch of wgmma takes this long.
+PARTIAL = 0.356  # The reduction takes this for each float of the split-K partials.
+SCATTER = 6.53  # The reduction takes this for each weight that it writes.

@@ -7,7 +7,7 @@ grows with the output channels that share a fetch, up to about 128.
 from math import prod
 
 from voxfuse.ir.layout import CHANNEL, VECTOR_BYTES, Layout
-from voxfuse.ir.problem import RegionProblem, WgradProblem
+from voxfuse.ir.problem import Problem, RegionProblem, WgradProblem
 from voxfuse.ir.region import Convolution
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
 from voxfuse.planner.cost import overlapped
@@ -18,29 +18,29 @@ _CHANNELS_FOR_FULL_RATE = 135
 _SHARE_OF_BANDWIDTH = 0.95
 _START_SECONDS = 8e-6
 _UPSAMPLING_SLOWDOWN = 1.5
-_FLOAT32_SLOWDOWN = 8  # without tensor cores, against TF32
+_FLOAT32_SLOWDOWN = 8  # Float32 without tensor cores is this much slower than TF32.
 
 
 def _kernel_seconds(convolution: Convolution, multiplying: float, moved_bytes: int, gpu: Gpu) -> float:
-    """cuDNN may run the groups one after another."""
+    """Returns the time of cuDNN's own kernels, which may run the groups one after another."""
     return convolution.groups * _START_SECONDS + overlapped(
         3, multiplying, moved_bytes / gpu.bandwidth / _SHARE_OF_BANDWIDTH
     )
 
 
-def _multiplying_seconds(flops: float, sharing_channels: float, layout: Layout, terms: int, gpu: Gpu) -> float:
-    cycles_per_mma = 1.0 if gpu.architecture == "sm_90a" else gpu.mma_cycles
-    peak = gpu.multiprocessors * gpu.clock * 8192 / layout.element_bytes / cycles_per_mma
+def _multiplying_seconds(flops: float, sharing_channels: float, layout: Layout, tf32_parts: int, gpu: Gpu) -> float:
+    peak = gpu.multiprocessors * gpu.clock * 8192 / layout.element_bytes / gpu.peak_mma_cycles
     efficiency = min(
-        _BEST_EFFICIENCY if terms == 1 else 1 / _FLOAT32_SLOWDOWN, sharing_channels / _CHANNELS_FOR_FULL_RATE
+        _BEST_EFFICIENCY if tf32_parts == 1 else 1 / _FLOAT32_SLOWDOWN, sharing_channels / _CHANNELS_FOR_FULL_RATE
     )
     return flops / peak / efficiency
 
 
 def _padded_flops(problem: RegionProblem) -> float:
+    """Returns the operations that cuDNN performs, including those on the zeros that it pads with."""
     convolution, layout = problem.region.convolution, problem.input
     flops: float = convolution.flops(problem.samples, layout.size, problem.full_size)
-    if convolution.transposed:  # every output takes every tap, even where it has no input
+    if convolution.transposed:  # Every output takes every tap, even where it has no input.
         flops *= max(1, prod(problem.full_size) / prod(layout.size) / prod(convolution.stride))
     summed = convolution.group_inputs * layout.element_bytes
     # Grouped layers have kernels of their own. The others pad the summed channels to 64 bytes, or to lines of 128.
@@ -49,12 +49,12 @@ def _padded_flops(problem: RegionProblem) -> float:
 
 
 def _transposing_bytes(*layouts: Layout) -> int:
-    """cuDNN's tensor-core kernels read dense channels-last tensors only."""
+    """Returns the bytes that conversions move, since cuDNN's tensor-core kernels read only dense channels-last."""
     return sum(2 * layout.bytes for layout in layouts if layout.strides[CHANNEL] > 1 or not layout.is_dense)
 
 
 def _passes(convolution: Convolution, layout: Layout) -> int:
-    """Channels that do not fill whole vectors cost cuDNN about one more pass over the tensors."""
+    """Returns cuDNN's passes over the tensors. Channels that do not fill whole vectors cost it about one more."""
     channels = (convolution.in_channels, convolution.out_channels)
     return 1 + any(count * layout.element_bytes % VECTOR_BYTES for count in channels)
 
@@ -63,7 +63,9 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
     convolution, layout = problem.region.convolution, problem.input
     stored = problem.samples * convolution.out_channels * prod(problem.full_size) * layout.element_bytes
     weights = prod(convolution.weight_shape) * layout.element_bytes
-    multiplying = _multiplying_seconds(_padded_flops(problem), convolution.group_outputs, layout, problem.terms, gpu)
+    multiplying = _multiplying_seconds(
+        _padded_flops(problem), convolution.group_outputs, layout, problem.tf32_parts, gpu
+    )
     seconds = _kernel_seconds(
         convolution, multiplying, _passes(convolution, layout) * (layout.bytes + weights + stored), gpu
     )
@@ -72,25 +74,28 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
     if len(problem.region.exprs) > 1 or not problem.region.outputs[0].is_store:
         seconds += (stored + problem.bytes - layout.bytes - weights) / gpu.bandwidth + LAUNCH_SECONDS
     if prod(convolution.kernel) == prod(convolution.stride) == 1:
-        return seconds  # a matrix product, in either layout
+        return seconds  # This is a plain GEMM, which needs no conversion in either layout.
     return seconds + _transposing_bytes(layout) * (1 + stored / layout.bytes) / gpu.bandwidth
 
 
-def _gradient_seconds(problem: WgradProblem, gpu: Gpu) -> float:
+def _wgrad_seconds(problem: WgradProblem, gpu: Gpu) -> float:
     convolution, layout = problem.convolution, problem.input
     flops = convolution.flops(problem.samples, layout.size, problem.gradient.size)
     sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
-    multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.terms, gpu)
+    multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.tf32_parts, gpu)
     seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * problem.bytes, gpu)
     return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
-def pytorch_seconds(problem: RegionProblem | WgradProblem, gpu: Gpu) -> float:
-    return _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _gradient_seconds(problem, gpu)
+def pytorch_seconds(problem: Problem, gpu: Gpu) -> float:
+    return _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _wgrad_seconds(problem, gpu)
 
 
-def fallback_reason(problem: RegionProblem | WgradProblem, seconds: float, gpu: Gpu) -> str | None:
-    """`seconds` is our estimate, less any pass that PyTorch would need to write out the input."""
+def fallback_reason(problem: Problem, seconds: float, gpu: Gpu) -> str | None:
+    """Returns why the problem should fall back to PyTorch, or None if our kernel should be clearly faster.
+
+    `seconds` is our estimate, less the time of any pass that PyTorch would need to write out the input.
+    """
     theirs = pytorch_seconds(problem, gpu)
     if seconds * gpu.margin < theirs:
         return None

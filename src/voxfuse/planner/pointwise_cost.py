@@ -1,8 +1,8 @@
-"""What the steps of a prologue or an epilogue cost."""
+"""Estimates what the expressions of a prologue or an epilogue cost."""
 
 from voxfuse.ir.region import Expr
 
-# Operations that are not listed take one.
+# An operation that is not listed takes one instruction.
 _INSTRUCTIONS = {
     "input": 0, "convolution": 0, "operand": 0, "constant": 0, "Negate": 0, "Abs": 0, "channels": 2.5,
     "Divide": 2, "Reciprocal": 6, "Sqrt": 8, "Rsqrt": 4, "Exp": 2, "Sigmoid": 5,
@@ -11,5 +11,5 @@ _INSTRUCTIONS = {
 
 
 def instructions_of(expr: Expr) -> float:
-    """For one value."""
+    """Returns the instructions that the expression takes for one value."""
     return _INSTRUCTIONS.get(expr.operation, 1)

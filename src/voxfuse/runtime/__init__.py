@@ -1,1 +1,1 @@
-"""Compiles, caches and launches kernels, on a GPU or on the emulator. Knows nothing of convolutions."""
+"""This package compiles, caches and launches kernels, on a GPU or the emulator. It knows nothing of convolutions."""

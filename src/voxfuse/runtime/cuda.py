@@ -28,6 +28,7 @@ def _primary_context(device: int) -> Any:
 
 @contextmanager
 def bound(device: int) -> Iterator[None]:
+    """Makes the device's primary context current in this thread, which is the context that PyTorch uses."""
     checked(driver_api().cuCtxPushCurrent(_primary_context(device)))
     try:
         yield
@@ -49,6 +50,7 @@ def _function(module: Any, launch: Launch) -> Any:
 
 
 def load(source: str, launches: Sequence[Launch], architecture: str, device: int) -> Launcher:
+    """Compiles the source unless it is cached, loads it on the device, and returns a function that launches it."""
     driver, context = driver_api(), int(_primary_context(device))
     with bound(device):
         module = _module(source, architecture, device)

@@ -1,4 +1,4 @@
-"""CUDA graphs through the driver API. PyTorch's own would keep their memory for as long as they live."""
+"""Captures CUDA graphs through the driver API. PyTorch's own would keep their memory for as long as they live."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from voxfuse.runtime.nvrtc import checked
 
 
 def private_stream(device: int) -> torch.cuda.Stream:
-    """`torch.cuda.Stream` hands out the same few streams to everyone."""
+    """Creates a stream that nobody else uses. `torch.cuda.Stream` hands out the same few streams to everyone."""
     driver = driver_api()
     with bound(device):
         handle = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -28,10 +28,13 @@ def _launch(executable: Any, device: int) -> None:
 
 
 class Capture:
-    """Turns the work that is queued on a stream into `steps`, which run on the current stream. Nothing runs before."""
+    """Turns the work that is queued on a stream into `segments`, and runs none of it.
+
+    Each segment is a CUDA graph or a call between two graphs, and runs on the stream that is current when it is called.
+    """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.steps: list[Callable[[], Any]] = []
+        self.segments: list[Callable[[], Any]] = []
         self._driver, self._device = driver_api(), stream.device_index
         self._stream = self._driver.CUstream(stream.cuda_stream)
 
@@ -46,15 +49,15 @@ class Capture:
             _, nodes = checked(self._driver.cuGraphGetNodes(graph))
             if nodes:
                 executable = checked(self._driver.cuGraphInstantiate(graph, 0))
-                self.steps.append(partial(_launch, executable, self._device))
-                weakref.finalize(self.steps[-1], self._driver.cuGraphExecDestroy, executable)
+                self.segments.append(partial(_launch, executable, self._device))
+                weakref.finalize(self.segments[-1], self._driver.cuGraphExecDestroy, executable)
         finally:
             self._driver.cuGraphDestroy(graph)
 
-    def interpose(self, step: Callable[[], Any]) -> None:
-        """Ends one graph and begins another, so that `step` runs between them."""
+    def interpose(self, segment: Callable[[], Any]) -> None:
+        """Ends one graph and begins another, so that `segment` runs between them."""
         self._end()
-        self.steps.append(step)
+        self.segments.append(segment)
         self._begin()
 
     @contextmanager

@@ -50,7 +50,7 @@ def _library(source: str, options: Sequence[str], mode: int) -> ctypes.CDLL:
 
 @cache
 def _machine() -> ctypes.CDLL:
-    # Global, since each kernel's library finds the machine's functions in it.
+    # The machine's symbols are global, since each kernel's library finds its functions among them.
     machine = _library('#include "emulator/machine.cpp"\n', ["-O2"], ctypes.RTLD_GLOBAL)
     machine.emulator_launch.restype = ctypes.c_char_p
     return machine
@@ -66,6 +66,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def load(source: str, launches: Sequence[Launch]) -> Launcher:
+    """Builds the source unless it is cached, and returns a function that runs its launches on the emulator."""
     machine, kernels = _machine(), _kernels(source)
 
     def launcher(words: "array[int]", tensors: Sequence[torch.Tensor]) -> None:

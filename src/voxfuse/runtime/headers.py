@@ -1,4 +1,4 @@
-"""The kernel sources that ship with the package."""
+"""Reads the kernel headers that ship with the package."""
 
 import re
 from functools import cache
@@ -14,7 +14,7 @@ def _read(header: Path) -> str:
 
 
 def with_headers(source: str) -> str:
-    """One text that holds each included header once. Compilers then need no paths, and the text is a cache key."""
+    """Returns the source with each header in place, once. Compilers then need no paths, and the text is a cache key."""
     seen: set[Path] = set()
 
     def expand(text: str, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""What the GPU and the emulator both take."""
+"""This module describes launches in the form that the GPU and the emulator both take."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ class Launch:
     shared_bytes: int = 0
 
 
-# Runs some launches in order. All take the words as their one argument, and may touch only these tensors.
+# A launcher runs some launches in order. All take the words as their one argument, and may touch only these tensors.
 Launcher = Callable[["array[int]", Sequence[torch.Tensor]], None]
 
 
 def elements_spanned(tensor: torch.Tensor) -> int:
-    """From its first element to its last."""
+    """Returns the number of elements from a tensor's first one to its last, gaps included."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return last + 1 if tensor.numel() else 0

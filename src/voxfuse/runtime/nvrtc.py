@@ -1,4 +1,4 @@
-"""Compiles kernel source to a cubin. Needs no GPU."""
+"""Compiles kernel source to a cubin with NVRTC, which needs no GPU."""
 
 from functools import cache
 from typing import Any
@@ -32,7 +32,7 @@ def _options(architecture: str) -> list[str]:
 
 
 def compile_with_report(source: str, architecture: str) -> tuple[bytes, str]:
-    """The cubin, and what ptxas says of its registers, spills and wgmma."""
+    """Returns the cubin, and what ptxas says of its registers, spills and wgmma."""
     nvrtc, _ = _library()
     options = [option.encode() for option in _options(architecture)]
     program = checked(nvrtc.nvrtcCreateProgram(with_headers(source).encode(), b"voxfuse.cu", 0, [], []))
@@ -51,5 +51,6 @@ def compile_with_report(source: str, architecture: str) -> tuple[bytes, str]:
 
 
 def cubin_of(source: str, architecture: str) -> bytes:
+    """Returns the cubin from the cache on disk, and compiles it first if it is not there."""
     key = (with_headers(source), _library()[1], *_options(architecture))
     return cached_bytes(key, ".cubin", lambda: compile_with_report(source, architecture)[0])

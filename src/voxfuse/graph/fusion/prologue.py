@@ -42,7 +42,7 @@ class PrologueCandidate:
         return PrologueCandidate(input, convolution, NO_PROLOGUE, (input,))
 
     def _is_copied(self, slot: int) -> bool:
-        return slot in self.prologue.slots and not _is_like(self.tensors[slot], self.input)
+        return slot in self.prologue.tensor_indices and not _is_like(self.tensors[slot], self.input)
 
     def _layout_of(self, slot: int) -> Layout:
         layout = layout_hint(self.tensors[slot])
@@ -61,7 +61,11 @@ class PrologueCandidate:
 
     def _writing_seconds(self, reader: Node, gpu: Gpu) -> float:
         """Its share of each pass, which serves every convolution that reads the result."""
-        written = [n for n in self.prologue.slots if self._is_copied(n) or not is_materialized(self.tensors[n], reader)]
+        written = [
+            n
+            for n in self.prologue.tensor_indices
+            if self._is_copied(n) or not is_materialized(self.tensors[n], reader)
+        ]
         passes = [LAUNCH_SECONDS + 2 * self._layout_of(slot).bytes / gpu.bandwidth for slot in written]
         return sum(each / max(1, convolutions_after(self.tensors[n])) for n, each in zip(written, passes, strict=True))
 

@@ -125,7 +125,8 @@ Thread& self() { return machine->block->threads[machine->thread]; }
 void yield() { machine->fibers[machine->thread].switch_to(machine->scheduler); }
 
 void stop(const char* fault) {
-  machine->fault = fault + (" in block " + std::to_string(block_index())) + ", thread " + std::to_string(thread_index());
+  machine->fault =
+      fault + (" in block " + std::to_string(block_index())) + ", thread " + std::to_string(thread_index());
   yield();  // The scheduler stops at a fault, and never resumes this fiber.
 }
 
@@ -190,7 +191,8 @@ Cells described(uint64_t descriptor, int line, bool transposed) {
   Cells cells;
   for (int half = 0; half < 2; ++half) {
     const unsigned first = (descriptor & 0x3fff) + line / 8 * (descriptor >> 32) + half * (descriptor >> 16 & 0x3fff);
-    const char* core_matrix = &machine->block->async_view[shared_offset(first * kCellBytes, 8 * kCellBytes, kCellBytes)];
+    const char* core_matrix =
+        &machine->block->async_view[shared_offset(first * kCellBytes, 8 * kCellBytes, kCellBytes)];
     char* to = reinterpret_cast<char*>(&cells[4 * half]);
     if (!transposed) std::memcpy(to, core_matrix + line % 8 * kCellBytes, kCellBytes);
     else for (int i = 0; i < 8; ++i) std::memcpy(to + 2 * i, core_matrix + i * kCellBytes + line % 8 * 2, 2);
@@ -385,7 +387,9 @@ void load_matrices(unsigned* to, int matrices, bool transposed, unsigned row) {
         Thread& owner = lanes[8 * matrix + i];
         std::memcpy(elements[i], shared + generic_access(owner, owner.word, kCellBytes), kCellBytes);
       }
-      const auto at = [&](int down, int across) -> unsigned { return transposed ? elements[across][down] : elements[down][across]; };
+      const auto at = [&](int down, int across) -> unsigned {
+        return transposed ? elements[across][down] : elements[down][across];
+      };
       for (int lane = 0; lane < kWarp; ++lane)
         lanes[lane].results[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
     }

@@ -1,4 +1,4 @@
-// The emulated GPU, as ptx_twin.h sees it. machine.cpp implements it.
+// This is the emulated GPU as ptx_twin.h sees it, and machine.cpp implements it.
 // Every kernel's build parses this file, so it includes no header of the standard library.
 #pragma once
 

@@ -1,20 +1,23 @@
-// A host twin of each function in ptx.cuh, included ahead of a kernel's source.
+// This file has a host twin of each function in common/ptx.cuh, and is included ahead of a kernel's source.
 #pragma once
-#include "../common.cuh"
+#include "../common/base.cuh"
 #include "machine.h"
 
-// These are the functions of <math.h> that kernels call. Parsing that header would take longer than most kernels do.
+// These are the float functions of <math.h>. Parsing that header would take longer than building most kernels does.
 extern "C" {
-float copysignf(float, float) noexcept, fmaxf(float, float) noexcept, fminf(float, float) noexcept;
-float fmodf(float, float) noexcept, powf(float, float) noexcept;
-float erff(float) noexcept, exp2f(float) noexcept, expm1f(float) noexcept, fabsf(float) noexcept;
-float logf(float) noexcept, log1pf(float) noexcept, sqrtf(float) noexcept, tanhf(float) noexcept;
+using OneFloat = float(float) noexcept;
+using TwoFloats = float(float, float) noexcept;
+OneFloat acosf, acoshf, asinf, asinhf, atanf, atanhf, cbrtf, ceilf, cosf, coshf, erfcf, erff, exp2f, expf, expm1f,
+    fabsf;
+OneFloat floorf, lgammaf, log10f, log1pf, log2f, logf, rintf, roundf, sinf, sinhf, sqrtf, tanf, tanhf, truncf;
+TwoFloats atan2f, copysignf, fmaxf, fminf, fmodf, hypotf, powf;
 }
 
 namespace voxfuse {
 
 using emulator::arrive, emulator::block_index, emulator::shared_base, emulator::sync_block, emulator::thread_index;
-using emulator::finish_copies, emulator::init_barrier, emulator::fence_async_proxy, emulator::wait_phase, emulator::widen_half;
+using emulator::finish_copies, emulator::init_barrier, emulator::fence_async_proxy, emulator::wait_phase,
+    emulator::widen_half;
 using emulator::wgmma_begin, emulator::wgmma_commit, emulator::wgmma_wait;
 
 inline unsigned float_bits(float value) {
@@ -89,9 +92,11 @@ T load_shared(unsigned from) {
 }
 
 template <int Bytes>
-void start_copy(unsigned to, const char* from, bool wanted) { emulator::start_copy(to, wanted ? from : nullptr, Bytes); }
+void start_copy(unsigned to, const char* from, bool wanted) {
+  emulator::start_copy(to, wanted ? from : nullptr, Bytes);
+}
 
-template <int Team>
+template <int Threads>
 void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
   if (rank == 0) emulator::bulk_copy(to, from, bytes, barrier);
 }
@@ -114,9 +119,9 @@ void mma(float* d, const Words<4>& a, const Words<2>& b) { emulator::mma(kOperan
 inline void pin(float&) {}
 
 template <class T, int N>
-void wgmma(float* d, unsigned long long a, unsigned long long b, int keep) {
+void wgmma(float* d, unsigned long long a, unsigned long long b, int accumulate) {
   static_assert(N % 8 == 0 && N <= 256);
-  emulator::wgmma(kOperand<T>, N, d, a, b, keep);
+  emulator::wgmma(kOperand<T>, N, d, a, b, accumulate);
 }
 
 template <class T, int N>

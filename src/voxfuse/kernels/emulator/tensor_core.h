@@ -20,7 +20,8 @@ using Cells = std::array<std::uint32_t, 8>;
 
 inline float half_value(std::uint16_t bits) {
   const std::uint32_t sign = std::uint32_t(bits & 0x8000) << 16, rest = std::uint32_t(bits & 0x7fff) << 13;
-  return (bits & 0x7c00) == 0x7c00 ? bit_cast<float>(sign | 0x7f800000 | rest) : bit_cast<float>(sign | rest) * 0x1p112f;
+  return (bits & 0x7c00) == 0x7c00 ? bit_cast<float>(sign | 0x7f800000 | rest)
+                                   : bit_cast<float>(sign | rest) * 0x1p112f;
 }
 
 // Some rows of A or columns of B. They are doubles, in which the product of two elements is exact.

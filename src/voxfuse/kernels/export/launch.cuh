@@ -1,6 +1,6 @@
 // The host's side of a step: its launches go to one stream, and the first failure is kept.
 #pragma once
-#include "../common.cuh"
+#include "../common/base.cuh"
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>

@@ -1,6 +1,6 @@
 // Plain loops, for the arithmetic around a convolution that its epilogue cannot take.
 #pragma once
-#include "../reductions.cuh"
+#include "../epilogue/reductions.cuh"
 
 namespace voxfuse {
 

@@ -1,1 +1,1 @@
-"""Plans the convolution kernel, which runs the forward pass and dgrad."""
+"""This package plans the convolution kernel, which runs the forward pass and dgrad."""

@@ -1,4 +1,4 @@
-"""How an epilogue reaches its tensors, and what that and its arithmetic cost a thread for each output plane."""
+"""Chooses an epilogue's visitors, and estimates what they and its arithmetic cost a thread for each output plane."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +15,13 @@ from voxfuse.planner.tile import round_up
 
 @dataclass(frozen=True)
 class Fragment:
-    """What a thread holds of an output plane, as in fragment.cuh."""
+    """The block of an output plane that one thread holds, as in kernels/epilogue/fragment.cuh."""
 
     flat: bool
     half_lines: int
     columns: int
     channels: int
-    wraps_after: int = 0  # lines, if its sites wrap
+    wraps_after: int = 0  # If the m-tiles wrap, only this many lines are adjacent.
 
     @property
     def positions(self) -> int:
@@ -35,10 +35,11 @@ class Fragment:
     def group_columns(self) -> int:
         return self.columns * (64 if self.flat else 8)
 
-    def values(self, wide: bool) -> int:
-        return self.positions * (self.channels if wide else 1)
+    def values(self, per_channel: bool) -> int:
+        return self.positions * (self.channels if per_channel else 1)
 
     def holds(self, window: Triple) -> bool:
+        """Returns whether a pooling window's rows lie within a thread, and its columns within a warp."""
         _, rows, columns = window
         if self.wraps_after:
             return self.wraps_after % rows == 0 and self.columns % columns == 0
@@ -47,10 +48,12 @@ class Fragment:
 
 
 @dataclass(frozen=True)
-class Port:
-    kind: str  # the class in the kernel's source
+class Visitor:
+    """An epilogue visitor reads or writes one tensor, in vectors of `run_columns` x `run_channels` elements."""
+
+    kind: str  # This is the name of its class in the kernel's source.
     dtype: str
-    wide: bool
+    per_channel: bool
     run_columns: int = 1
     run_channels: int = 1
     whole_rows: bool = False
@@ -58,7 +61,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Traffic:
-    """What a warpgroup's accesses to global memory touch."""
+    """The lines and sectors of global memory that a warpgroup touches for each output plane."""
 
     global_lines: float
     sectors: float
@@ -66,72 +69,80 @@ class Traffic:
 
 
 def misalignment(layout: Layout, axis: int = ROW) -> float:
-    """The share of steps along an axis that land inside a sector."""
+    """Returns the share of the strides along an axis that end inside a sector."""
     return 1 - gcd(layout.strides[axis] * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """A region's epilogue on one fragment. If `buffered`, its default-layout stores go through shared memory."""
+
     problem: RegionProblem
     fragment: Fragment
-    bundle_outputs: int
-    staged: bool
+    merged_outputs: int
+    buffered: bool
 
     @cached_property
-    def ports(self) -> tuple[Port, ...]:
-        """For the operands, then for the outputs."""
+    def visitors(self) -> tuple[Visitor, ...]:
+        """The visitors of the operands, followed by those of the outputs."""
         problem = self.problem
         operands = [
             self._direct("VolumeOperand", layout, layout.shape[CHANNEL] > 1)
             if layout.varies_in_space
-            else Port("ChannelOperand", layout.dtype, layout.shape[CHANNEL] > 1)
+            else Visitor("ChannelOperand", layout.dtype, layout.shape[CHANNEL] > 1)
             for layout in problem.operands
         ]
-        return (*operands, *map(self._output_port, problem.region.outputs, problem.outputs))
+        return (*operands, *map(self._output_visitor, problem.region.outputs, problem.outputs))
 
     @property
     def _channel_run(self) -> int:
         return gcd(self.fragment.channels, VECTOR_BYTES // self.problem.input.element_bytes)
 
-    def _direct(self, kind: str, layout: Layout, wide: bool) -> Port:
-        run_channels = gcd(layout.vector_length(CHANNEL), self._channel_run, self.bundle_outputs)
+    def _direct(self, kind: str, layout: Layout, per_channel: bool) -> Visitor:
+        run_channels = gcd(layout.vector_length(CHANNEL), self._channel_run, self.merged_outputs)
         run_columns = gcd(layout.vector_length(COLUMN), self.fragment.columns) if run_channels == 1 else 1
-        return Port(kind, layout.dtype, wide, run_columns, run_channels)
+        return Visitor(kind, layout.dtype, per_channel, run_columns, run_channels)
 
-    def _output_port(self, output: Output, layout: Layout) -> Port:
-        wide = self.problem.varies_by_channel[output.expr]
+    def _output_visitor(self, output: Output, layout: Layout) -> Visitor:
+        per_channel = self.problem.varies_by_channel[output.expr]
         if not output.is_store:
-            return Port("Pool" if output.window else "Summarise", output.dtype, wide)
-        if self.staged and wide and layout.strides[COLUMN] == 1:
+            return Visitor("Pool" if output.window else "VolumeReduction", output.dtype, per_channel)
+        if self.buffered and per_channel and layout.strides[COLUMN] == 1:
             whole_rows = layout.strides[ROW] == layout.shape[COLUMN] <= self.fragment.group_columns
-            return Port("StagedStore", output.dtype, wide, whole_rows=whole_rows)
-        return self._direct("Store", layout, wide)
+            return Visitor("BufferedStore", output.dtype, per_channel, whole_rows=whole_rows)
+        return self._direct("Store", layout, per_channel)
 
     @cached_property
     def scratch_bytes(self) -> int:
-        if all(port.kind != "StagedStore" for port in self.ports):
+        """The shared memory that each warpgroup needs, as in kernels/epilogue/buffered_store.cuh."""
+        if all(visitor.kind != "BufferedStore" for visitor in self.visitors):
             return 0
         fragment = self.fragment
         return 16 * (fragment.channels * round_up(fragment.group_rows * fragment.group_columns, 32) + 32) + 384
 
     @cached_property
     def registers(self) -> int:
-        """What the ports keep through the main loop, and what the arithmetic needs beside the accumulators."""
+        """The registers that the visitors keep through the main loop, and that the arithmetic needs."""
         problem, fragment = self.problem, self.fragment
         total = fragment.values(True) * (2 if problem.region.reduces_channels else 1) // 2
         total += 4 * fragment.half_lines * bool(fragment.wraps_after)
-        for port, output in zip(self.ports, [None] * len(problem.operands) + [*problem.region.outputs], strict=True):
-            channels = fragment.channels if port.wide else 1
+        for visitor, output in zip(
+            self.visitors, [None] * len(problem.operands) + [*problem.region.outputs], strict=True
+        ):
+            channels = fragment.channels if visitor.per_channel else 1
             if output and output.window:
-                total += fragment.values(port.wide) // output.window[1] // min(output.window[2], fragment.columns) + 6
-            elif port.kind == "VolumeOperand":
                 total += (
-                    fragment.values(port.wide)
-                    * max(ELEMENT_BYTES[port.dtype], 4 // (port.run_columns * port.run_channels))
+                    fragment.values(visitor.per_channel) // output.window[1] // min(output.window[2], fragment.columns)
+                    + 6
+                )
+            elif visitor.kind == "VolumeOperand":
+                total += (
+                    fragment.values(visitor.per_channel)
+                    * max(ELEMENT_BYTES[visitor.dtype], 4 // (visitor.run_columns * visitor.run_channels))
                     // 4
                     + 4
                 )
-            elif port.kind in ("Store", "StagedStore"):
+            elif visitor.kind in ("Store", "BufferedStore"):
                 total += 12
             else:
                 total += channels * (3 if output and output.reduction == "Moments" else 1)
@@ -140,12 +151,12 @@ class Epilogue:
     @cached_property
     def instructions(self) -> float:
         problem, fragment = self.problem, self.fragment
-        total = 11.0 * self.staged_runs
-        for step, wide in zip(problem.region.exprs, problem.varies_by_channel, strict=True):
-            total += instructions_of(step) * fragment.values(wide or step.operation == "channels")
-        for port in self.ports:
-            per_access = {"ChannelOperand": 0, "Pool": 1, "Summarise": 3}.get(port.kind, 4)
-            total += per_access * fragment.values(port.wide) / (port.run_columns * port.run_channels)
+        total = 11.0 * self.buffered_runs
+        for expr, per_channel in zip(problem.region.exprs, problem.varies_by_channel, strict=True):
+            total += instructions_of(expr) * fragment.values(per_channel or expr.operation == "channels")
+        for visitor in self.visitors:
+            per_access = {"ChannelOperand": 0, "Pool": 1, "VolumeReduction": 3}.get(visitor.kind, 4)
+            total += per_access * fragment.values(visitor.per_channel) / (visitor.run_columns * visitor.run_channels)
         for output in problem.region.outputs:
             if output.window:
                 planes, rows, columns = output.window
@@ -156,39 +167,47 @@ class Epilogue:
         return total
 
     @cached_property
-    def staged_runs(self) -> int:
-        """That each warp copies out."""
-        staged = [port for port in self.ports if port.kind == "StagedStore"]
-        return self.fragment.channels * sum(1 if port.whole_rows else self.fragment.group_rows for port in staged)
+    def buffered_runs(self) -> int:
+        """The runs that each warp copies out of shared memory."""
+        buffered = [visitor for visitor in self.visitors if visitor.kind == "BufferedStore"]
+        return self.fragment.channels * sum(
+            1 if visitor.whole_rows else self.fragment.group_rows for visitor in buffered
+        )
 
     @cached_property
-    def summaries(self) -> int:
-        """That a thread merges with other lanes' after each item."""
-        return sum(self.fragment.channels if port.wide else 1 for port in self.ports if port.kind == "Summarise")
+    def states(self) -> int:
+        """The states of statistics that a thread merges with other lanes' after each work tile."""
+        return sum(
+            self.fragment.channels if visitor.per_channel else 1
+            for visitor in self.visitors
+            if visitor.kind == "VolumeReduction"
+        )
 
     @cached_property
     def volume_operands(self) -> int:
-        return sum(port.kind == "VolumeOperand" for port in self.ports)
+        return sum(visitor.kind == "VolumeOperand" for visitor in self.visitors)
 
     @cached_property
     def traffic(self) -> Traffic:
         problem, lines, sectors, partial = self.problem, 0.0, 0.0, 0.0
         windows = [None] * len(problem.operands) + [output.window for output in problem.region.outputs]
-        for port, layout, window in zip(self.ports, problem.operands + problem.outputs, windows, strict=True):
-            if port.kind in ("ChannelOperand", "Summarise"):
+        for visitor, layout, window in zip(self.visitors, problem.operands + problem.outputs, windows, strict=True):
+            if visitor.kind in ("ChannelOperand", "VolumeReduction"):
                 continue
             planes, rows, columns = window or (1, 1, 1)
-            values = WARPGROUP * self.fragment.values(port.wide) / ((planes or problem.size[0]) * rows * columns)
-            values *= min(1, layout.shape[CHANNEL] / (4 * self.fragment.channels)) if port.wide else 1
-            useful, span, misaligned = self._run(port, layout, columns)
+            values = (
+                WARPGROUP * self.fragment.values(visitor.per_channel) / ((planes or problem.size[0]) * rows * columns)
+            )
+            values *= min(1, layout.shape[CHANNEL] / (4 * self.fragment.channels)) if visitor.per_channel else 1
+            useful, span, misaligned = self._run(visitor, layout, columns)
             runs, touched = values * layout.element_bytes / useful, ceil(span / SECTOR_BYTES) + misaligned
             lines, sectors = lines + runs * max(1, span / LINE_BYTES), sectors + runs * touched
-            if port.kind != "VolumeOperand":
+            if visitor.kind != "VolumeOperand":
                 partial += runs * (touched if useful < span or span < SECTOR_BYTES else 2 * misaligned)
         return Traffic(lines, sectors, partial)
 
-    def _run(self, port: Port, layout: Layout, window_columns: int) -> tuple[float, float, float]:
-        """Of the lanes that lie together in one access: their bytes, their span, and how often it is misaligned."""
+    def _run(self, visitor: Visitor, layout: Layout, window_columns: int) -> tuple[float, float, float]:
+        """Returns the bytes and the span of the adjacent lanes in one access, and how often it is misaligned."""
         element, fragment = layout.element_bytes, self.fragment
         if layout.strides[CHANNEL] == 1:
             # With a few channels, neighbouring positions share sectors.
@@ -196,11 +215,11 @@ class Epilogue:
                 span = 8 * fragment.columns * layout.strides[COLUMN] * element
                 return span / fragment.columns / min(fragment.channels, 2), span, misalignment(layout)
             span = min(4 * self._channel_run, layout.shape[CHANNEL]) * element
-            return span * port.run_channels / self._channel_run, span, misalignment(layout, COLUMN)
+            return span * visitor.run_channels / self._channel_run, span, misalignment(layout, COLUMN)
         misaligned = max(misalignment(layout), 0.75 * bool(fragment.wraps_after))
-        if port.kind == "StagedStore":
-            rows = fragment.group_rows if port.whole_rows else 1
+        if visitor.kind == "BufferedStore":
+            rows = fragment.group_rows if visitor.whole_rows else 1
             span = min(layout.shape[COLUMN], fragment.group_columns) * element * rows
             return span, span, misaligned
         lane_columns = fragment.columns / window_columns
-        return 8 * element * min(port.run_columns, lane_columns), 8 * element * lane_columns, misaligned
+        return 8 * element * min(visitor.run_columns, lane_columns), 8 * element * lane_columns, misaligned

@@ -6,42 +6,43 @@ from itertools import compress
 from itertools import product as combinations
 from math import inf, prod
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from voxfuse.ir.layout import COLUMN
 from voxfuse.ir.problem import RegionProblem, Schedule
-from voxfuse.planner import cost
 from voxfuse.planner.arch import Gpu, Registers
+from voxfuse.planner.conv import cost
 from voxfuse.planner.conv.epilogue import Epilogue
-from voxfuse.planner.conv.kernel import Arrangement, ConvKernel, Product, slice_weight_bytes
+from voxfuse.planner.conv.kernel import Arrangement, ConvKernel, Gemm, k_tile_weight_bytes
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
-    BUNDLE_WIDTHS,
     CELL_BYTES,
+    MERGED_WIDTHS,
     Axis,
     Tile,
     axes_of,
-    bundle_choices,
+    batched,
     ceil_div,
-    even_shares,
-    gather_choices,
+    even_sizes,
+    im2col_choices,
+    merge_choices,
+    producer_group_count,
     round_up,
     stage_count,
-    team_count,
     tile_over,
 )
 
-_WIDEST_PRODUCT = 256
+_LARGEST_N = 256
 _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_PRODUCTS_SEARCHED = 4
-_SLACK_BYTES = 1024  # see convolve.cuh
+_GEMMS_SEARCHED = 4
+_SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
 
 
 class _Shapes(NamedTuple):
-    """Down and across."""
+    """The counts, down and across, of m-tiles in a warpgroup and of consumers in a block."""
 
     tiles: tuple[tuple[int, int], ...]
     consumers: tuple[tuple[int, int], ...]
@@ -69,18 +70,18 @@ class Choices(NamedTuple):
     chunks: int
     block_channels: int
     flat_tiles: int
-    tiles_down: int
-    tiles_across: int
+    m_tiles_down: int
+    m_tiles_across: int
     consumers_down: int
     consumers_across: int
     pitch: int
-    staged: int
+    buffered: int
 
 
 def _depth_choices(axis: Axis) -> list[bool]:
-    """Whether depth taps are gathered. Streaming needs every step to finish the same slots."""
-    slot_gap = axis.dilation if axis.kernel > 1 else 1
-    if (axis.transposed or axis.stride == 1) and axis.stride % slot_gap == 0:
+    """Returns the choices of im2col along the depth. Without it, each iteration must finish the same accumulators."""
+    accumulator_gap = axis.dilation if axis.kernel > 1 else 1
+    if (axis.transposed or axis.stride == 1) and axis.stride % accumulator_gap == 0:
         return [False] if axis.kernel == 1 else [False, True]
     return [True]
 
@@ -89,221 +90,220 @@ _GemmChoice = tuple[tuple[bool, bool, bool], int, int, int]  # These are the fir
 
 
 def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmChoice]:
-    convolution, one_part = problem.region.convolution, problem.region.reduces_channels
+    convolution, one_n_tile = problem.region.convolution, problem.region.reduces_channels
     depths = _depth_choices(axes_of(convolution, (False, False, False))[0])
-    gatherings = [(depth, *rest) for depth in depths for rest in gather_choices(convolution)]
-    for gathered, bundled in combinations(
-        [(True, True, True)] if last_resort else gatherings,
-        [convolution.groups] if one_part else bundle_choices(convolution, BUNDLE_WIDTHS),
+    im2cols = [(depth, *rest) for depth in depths for rest in im2col_choices(convolution)]
+    for im2col, merged in combinations(
+        [(True, True, True)] if last_resort else im2cols,
+        [convolution.groups] if one_n_tile else merge_choices(convolution, MERGED_WIDTHS),
     ):
-        inputs, outputs = bundled * convolution.group_inputs, bundled * convolution.group_outputs
-        taps = prod(compress(convolution.kernel, gathered))
+        inputs, outputs = merged * convolution.group_inputs, merged * convolution.group_outputs
+        taps = prod(compress(convolution.kernel, im2col))
         cells = ceil_div(taps * inputs * problem.input.element_bytes, CELL_BYTES)
-        blocks = [round_up(outputs, 8)] if one_part else even_shares(outputs, (8, 16, 32, 48, 64, 96, 128, 256), 8)
-        for chunks, block_channels in combinations(even_shares(cells, (1, 2, 4, 8)), blocks):
-            if block_channels * (1 if gathered[0] else convolution.kernel[0]) <= _WIDEST_PRODUCT:
-                yield gathered, bundled, chunks, block_channels
+        blocks = [round_up(outputs, 8)] if one_n_tile else even_sizes(outputs, (8, 16, 32, 48, 64, 96, 128, 256), 8)
+        for chunks, block_channels in combinations(even_sizes(cells, (1, 2, 4, 8)), blocks):
+            if block_channels * (1 if im2col[0] else convolution.kernel[0]) <= _LARGEST_N:
+                yield im2col, merged, chunks, block_channels
 
 
-def _product(problem: RegionProblem, choice: _GemmChoice) -> Product:
-    convolution, (gathered, bundled, chunks, block_channels) = problem.region.convolution, choice
-    depth, rows, columns = axes_of(convolution, gathered)
-    axes = (depth if depth.gathered else Axis(), rows, columns)
-    tile = tile_over(problem.input, axes, bundled * convolution.group_inputs, chunks, problem.terms, problem.index)
-    return Product(depth, tile, convolution.groups, convolution.group_outputs, bundled, block_channels)
+def _gemm(problem: RegionProblem, choice: _GemmChoice) -> Gemm:
+    convolution, (im2col, merged, chunks, block_channels) = problem.region.convolution, choice
+    depth, rows, columns = axes_of(convolution, im2col)
+    axes = (depth if depth.im2col else Axis(), rows, columns)
+    tile = tile_over(problem.input, axes, merged * convolution.group_inputs, chunks, problem.tf32_parts, problem.index)
+    return Gemm(depth, tile, convolution.groups, convolution.group_outputs, merged, block_channels)
 
 
-def _products(problem: RegionProblem, last_resort: bool) -> Iterator[Product]:
-    return (_product(problem, choice) for choice in _gemm_choices(problem, last_resort))
+def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
+    return (_gemm(problem, choice) for choice in _gemm_choices(problem, last_resort))
 
 
-def _consumer_registers(gpu: Gpu, product: Product, tiles: int, epilogue: Epilogue) -> int:
-    accumulators = tiles * product.phases * product.width // 2
-    # wgmma needs a spare m-tile to shift the slots through, or ptxas serialises it. mma.sync holds its operands.
-    spare = product.width // 2 * (product.slots > 1) if gpu.main_loop == "wgmma" else product.width // 2 + 32
-    return _CONSUMER_BASE_REGISTERS + accumulators * product.tile.terms + spare // 2 + epilogue.registers
+def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) -> int:
+    accumulators = tiles * gemm.phases * gemm.width // 2
+    # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
+    spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
+    return _CONSUMER_BASE_REGISTERS + accumulators * gemm.tile.tf32_parts + spare // 2 + epilogue.registers
 
 
-def _ring(gpu: Gpu, product: Product, tile: Tile, scratch: int) -> tuple[bool, int, int]:
-    """Whether the weights are resident, the stages, and the bytes of shared memory in all."""
-    weights = slice_weight_bytes(product, product.count(tile.strands))
+def _pipeline(gpu: Gpu, gemm: Gemm, tile: Tile, scratch: int) -> tuple[bool, int, int]:
+    """Returns whether the weights are resident, the number of stages, and the bytes of shared memory in all."""
+    weights = k_tile_weight_bytes(gemm, gemm.mma_count(tile.strands))
     scratch += _SLACK_BYTES * (tile.chunks == 1)
     room = gpu.shared_bytes - BARRIER_BYTES - scratch
-    resident = tile.slices * weights + min(3, tile.slices + 1) * tile.bytes <= room
-    fixed, stage = (tile.slices * weights, tile.bytes) if resident else (0, tile.bytes + weights)
+    resident = tile.channel_tiles * weights + min(3, tile.channel_tiles + 1) * tile.bytes <= room
+    fixed, stage = (tile.channel_tiles * weights, tile.bytes) if resident else (0, tile.bytes + weights)
     stages = stage_count(room - fixed, stage)
     return resident, stages, BARRIER_BYTES + scratch + fixed + stages * stage
 
 
 def _kernel(
-    gpu: Gpu, product: Product, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
+    gpu: Gpu, gemm: Gemm, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
 ) -> ConvKernel | None:
-    tile = arrangement.sized(product.tile)
-    resident, stages, shared_bytes = _ring(gpu, product, tile, arrangement.consumers * epilogue.scratch_bytes)
-    batch = tile.largest_batch(registers.loader)
+    tile = arrangement.sized(gemm.tile)
+    resident, stages, shared_bytes = _pipeline(gpu, gemm, tile, arrangement.consumers * epilogue.scratch_bytes)
+    batch = tile.largest_batch(registers.producer)
     if stages < 2 or batch < 1:
         return None
-    teams = team_count(tile, stages, batch)
-    region, tile = epilogue.problem.region, tile.batched(teams, registers.loader)
+    groups = producer_group_count(tile, stages, batch)
+    region, tile = epilogue.problem.region, batched(tile, groups, registers.producer)
     return ConvKernel(
         region,
         gpu.main_loop,
-        product,
+        gemm,
         arrangement,
         tile,
-        epilogue.ports,
+        epilogue.visitors,
         resident,
         stages,
-        teams,
+        groups,
         registers,
         shared_bytes,
     )
 
 
-def _can_wrap(product: Product) -> bool:
-    return product.tile.rows.entries_per_site == product.tile.columns.entries_per_site == 1
+def _can_wrap(gemm: Gemm) -> bool:
+    return gemm.tile.rows.entry_stride == gemm.tile.columns.entry_stride == 1
 
 
-def _groups(
-    problem: RegionProblem, product: Product, may_wrap: bool, shapes: _Shapes
+def _warpgroups(
+    problem: RegionProblem, gemm: Gemm, may_wrap: bool, shapes: _Shapes
 ) -> Iterator[tuple[Arrangement, bool]]:
-    """The m-tiles of one warpgroup, and whether it stages its stores."""
+    """Yields each way to lay out one warpgroup's m-tiles, and whether its stores go through shared memory."""
     outputs = zip(problem.region.outputs, problem.outputs, strict=True)
-    stagings = [False, True] if any(o.is_store and layout.strides[COLUMN] == 1 for o, layout in outputs) else [False]
-    columns = product.tile.columns
-    sites_across = ceil_div(problem.size[2], columns.phases)
-    for flat, shape, staged in combinations([False, True][: 1 + (sites_across > 32)], shapes.tiles, stagings):
-        yield Arrangement(flat, *shape), staged
-    if may_wrap and _can_wrap(product) and sites_across % 16:
+    bufferings = [False, True] if any(o.is_store and layout.strides[COLUMN] == 1 for o, layout in outputs) else [False]
+    columns = gemm.tile.columns
+    positions_across = ceil_div(problem.size[2], columns.phases)
+    for flat, shape, buffered in combinations([False, True][: 1 + (positions_across > 32)], shapes.tiles, bufferings):
+        yield Arrangement(flat, *shape), buffered
+    if may_wrap and _can_wrap(gemm) and positions_across % 16:
         for tiles, width in combinations(
-            sorted({down for down, _ in shapes.tiles}), even_shares(sites_across, _WRAPPED_WIDTHS)
+            sorted({down for down, _ in shapes.tiles}), even_sizes(positions_across, _WRAPPED_WIDTHS)
         ):
             yield Arrangement(True, tiles, 1, pitch=width + columns.halo), False
 
 
-def _holds_a_row(group: Arrangement, down: int, across: int) -> bool:
+def _holds_a_row(warpgroup: Arrangement, down: int, across: int) -> bool:
     """Returns whether wrapping warpgroups lie one below the other, and cover at least one whole row together."""
-    return across == 1 and 64 * group.tiles * down >= group.pitch
+    return across == 1 and 64 * warpgroup.m_tiles * down >= warpgroup.pitch
 
 
-def _blocks(problem: RegionProblem, product: Product, group: Arrangement, shapes: _Shapes) -> Iterator[Arrangement]:
-    """Several such warpgroups side by side, none of them idle."""
-    fragment, (_, rows, columns) = group.fragment(product), problem.size
+def _blocks(problem: RegionProblem, gemm: Gemm, warpgroup: Arrangement, shapes: _Shapes) -> Iterator[Arrangement]:
+    """Yields the ways to put several such warpgroups side by side, so that none of them is idle."""
+    fragment, (_, rows, columns) = warpgroup.fragment(gemm), problem.size
     for down, across in shapes.consumers:
-        if group.pitch:
-            fits = _holds_a_row(group, down, across)
+        if warpgroup.pitch:
+            fits = _holds_a_row(warpgroup, down, across)
         else:
             fits = (down - 1) * fragment.group_rows < rows and (across - 1) * fragment.group_columns < columns
         if fits:
-            yield Arrangement(group.flat_tiles, group.tiles_down, group.tiles_across, down, across, group.pitch)
+            yield Arrangement(
+                warpgroup.flat_tiles, warpgroup.m_tiles_down, warpgroup.m_tiles_across, down, across, warpgroup.pitch
+            )
 
 
 def _fitting(
     problem: RegionProblem,
     gpu: Gpu,
-    product: Product,
-    group: Arrangement,
-    staged: bool,
+    gemm: Gemm,
+    warpgroup: Arrangement,
+    buffered: bool,
     blocks: Iterable[Arrangement],
     may_spill: bool,
 ) -> Iterator[Candidate]:
-    """Yields a kernel for each of the blocks that fits. They are all made of warpgroups like `group`."""
-    if group.tiles * product.phases * product.width // 2 > 256:
+    """Yields a kernel for each of the blocks that fits. They are all made of warpgroups like this one."""
+    if warpgroup.m_tiles * gemm.phases * gemm.width // 2 > 256:
         return
-    per_product = product.passes * (1 if gpu.main_loop == "wgmma" else product.width // 8)
-    instructions, fragment = product.count(group.tiles_across) * group.tiles * per_product, group.fragment(product)
+    per_mma = gemm.passes * (1 if gpu.main_loop == "wgmma" else gemm.width // 8)
+    instructions, fragment = (
+        gemm.mma_count(warpgroup.m_tiles_across) * warpgroup.m_tiles * per_mma,
+        warpgroup.fragment(gemm),
+    )
     if instructions > _MOST_INSTRUCTIONS[gpu.main_loop] or not all(map(fragment.holds, problem.region.windows)):
         return
-    epilogue = Epilogue(problem, fragment, product.bundle_outputs, staged)
-    needed = 0 if may_spill else _consumer_registers(gpu, product, group.tiles, epilogue)
+    epilogue = Epilogue(problem, fragment, gemm.merged_outputs, buffered)
+    needed = 0 if may_spill else _consumer_registers(gpu, gemm, warpgroup.m_tiles, epilogue)
     for arrangement in blocks:
         splits = gpu.register_splits(arrangement.consumers)
         registers = next((split for split in splits if split.consumer >= needed), None)
-        if registers and (kernel := _kernel(gpu, product, arrangement, epilogue, registers)):
+        if registers and (kernel := _kernel(gpu, gemm, arrangement, epilogue, registers)):
             yield Candidate(kernel, cost.region_schedule(problem, gpu, kernel, epilogue))
 
 
 def _tilings(
-    problem: RegionProblem, gpu: Gpu, product: Product, shapes: _Shapes = _ALL_SHAPES, last_resort: bool = False
+    problem: RegionProblem, gpu: Gpu, gemm: Gemm, shapes: _Shapes = _ALL_SHAPES, last_resort: bool = False
 ) -> Iterator[Candidate]:
-    """Yields the kernels of one product. The last resort has one consumer, which may spill registers."""
-    for group, staged in _groups(problem, product, not last_resort, shapes):
-        blocks = [group] if last_resort else _blocks(problem, product, group, shapes)
-        yield from _fitting(problem, gpu, product, group, staged, blocks, may_spill=last_resort)
+    """Yields the kernels of one GEMM. The last resort has one consumer, which may spill registers."""
+    for warpgroup, buffered in _warpgroups(problem, gemm, not last_resort, shapes):
+        blocks = [warpgroup] if last_resort else _blocks(problem, gemm, warpgroup, shapes)
+        yield from _fitting(problem, gpu, gemm, warpgroup, buffered, blocks, may_spill=last_resort)
 
 
 def candidates(problem: RegionProblem, gpu: Gpu) -> Iterator[Candidate]:
     """Yields every kernel that should fit in registers and shared memory."""
-    for product in _products(problem, last_resort=False):
-        yield from _tilings(problem, gpu, product)
+    for gemm in _gemms(problem, last_resort=False):
+        yield from _tilings(problem, gpu, gemm)
 
 
 def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
+    """Returns whether some kernel holds this region's epilogue without spilling registers."""
     return any(candidates(problem, gpu))
 
 
-def _promising_products(problem: RegionProblem, gpu: Gpu) -> list[Product]:
-    """By a trial of each on a few arrangements, which takes a fraction of the time that all of them do."""
+def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
+    """Returns the GEMMs that do best on a few arrangements, which takes a fraction of the time that all of them do."""
     trials, lowest = [], inf
-    bounded = [(cost.least_seconds(problem, gpu, each), each) for each in _products(problem, last_resort=False)]
-    for bound, product in sorted(bounded, key=itemgetter(0)):
+    bounded = [(cost.least_seconds(problem, gpu, each), each) for each in _gemms(problem, last_resort=False)]
+    for bound, gemm in sorted(bounded, key=itemgetter(0)):
         if bound >= lowest:
             break
-        found = _tilings(problem, gpu, product, _TRIAL_SHAPES)
-        trials.append((min((each.schedule.seconds for each in found), default=inf), product))
+        found = _tilings(problem, gpu, gemm, _TRIAL_SHAPES)
+        trials.append((min((each.schedule.seconds for each in found), default=inf), gemm))
         lowest = min(lowest, trials[-1][0])
     trials.sort(key=itemgetter(0))
-    return [product for _, product in (trials[:_PRODUCTS_SEARCHED] if lowest < inf else trials)]
+    return [gemm for _, gemm in (trials[:_GEMMS_SEARCHED] if lowest < inf else trials)]
 
 
 def best(problem: RegionProblem, gpu: Gpu) -> Candidate:
     """Returns the kernel with the lowest estimate. The last resort is im2col on every axis, which fits any filter."""
     for last_resort in (False, True):
-        products = _products(problem, last_resort) if last_resort else _promising_products(problem, gpu)
-        found = [each for product in products for each in _tilings(problem, gpu, product, last_resort=last_resort)]
+        gemms = _gemms(problem, last_resort) if last_resort else _promising_gemms(problem, gpu)
+        found = [each for gemm in gemms for each in _tilings(problem, gpu, gemm, last_resort=last_resort)]
         if found:
             return min(found, key=lambda each: each.schedule.seconds)
     raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.region.convolution}")
 
 
 def choices_of(kernel: ConvKernel) -> Choices:
-    product, tile = kernel.product, kernel.tile
-    gathered = product.depth.gathered, tile.rows.gathered, tile.columns.gathered
-    staged = any(port.kind == "StagedStore" for port in kernel.ports)
+    gemm, tile = kernel.gemm, kernel.tile
+    im2col = gemm.depth.im2col, tile.rows.im2col, tile.columns.im2col
+    buffered = any(visitor.kind == "BufferedStore" for visitor in kernel.visitors)
     return Choices._make(
-        (*gathered, product.bundled_groups, tile.chunks, product.block_channels, *astuple(kernel.arrangement), staged)
+        (*im2col, gemm.merged_groups, tile.chunks, gemm.block_channels, *astuple(kernel.arrangement), buffered)
     )
 
 
-def _is_offered(product: Product, block: Arrangement, staged: bool) -> bool:
+def _is_offered(gemm: Gemm, block: Arrangement, buffered: bool) -> bool:
     """Returns whether the search would try this arrangement on a volume of some size."""
     consumers = block.consumers_down, block.consumers_across
-    if (block.tiles_down, block.tiles_across) not in _ALL_SHAPES.tiles or consumers not in _ALL_SHAPES.consumers:
+    if (block.m_tiles_down, block.m_tiles_across) not in _ALL_SHAPES.tiles or consumers not in _ALL_SHAPES.consumers:
         return False
     if not block.pitch:
         return True
-    has_width = 0 < block.pitch - product.tile.columns.halo <= max(_WRAPPED_WIDTHS)
-    is_plain = block.flat_tiles and block.tiles_across == 1 and not staged
-    return has_width and is_plain and _can_wrap(product) and _holds_a_row(block, *consumers)
+    has_width = 0 < block.pitch - gemm.tile.columns.halo <= max(_WRAPPED_WIDTHS)
+    is_plain = block.flat_tiles and block.m_tiles_across == 1 and not buffered
+    return has_width and is_plain and _can_wrap(gemm) and _holds_a_row(block, *consumers)
 
 
 def rebuild(problem: RegionProblem, gpu: Gpu, choices: Choices) -> Candidate | None:
     """Returns the kernel that these choices give, after all the checks that the search makes of a kernel."""
-    depth, rows, columns, bundled, chunks, block_channels, flat, *shape, staged = choices
-    choice = (bool(depth), bool(rows), bool(columns)), bundled, chunks, block_channels
+    depth, rows, columns, merged, chunks, block_channels, flat, *shape, buffered = choices
+    choice = (bool(depth), bool(rows), bool(columns)), merged, chunks, block_channels
     block = Arrangement(bool(flat), *shape)
     for last_resort in (False, True) if block.consumers == 1 and not block.pitch else (False,):
         if choice in _gemm_choices(problem, last_resort):
-            product = _product(problem, choice)
-            if not _is_offered(product, block, bool(staged)):
+            gemm = _gemm(problem, choice)
+            if not _is_offered(gemm, block, bool(buffered)):
                 return None
-            for found in _fitting(problem, gpu, product, block, bool(staged), [block], may_spill=last_resort):
+            for found in _fitting(problem, gpu, gemm, block, bool(buffered), [block], may_spill=last_resort):
                 return found
     return None
-
-
-def plan_region(problem: RegionProblem, gpu: Gpu) -> Any:
-    """This is the former name of `voxfuse.ops.plans.best_plan`, which the graph's passes still call."""
-    from voxfuse.ops.plans import best_plan
-
-    return best_plan(problem, gpu)

@@ -1,1 +1,1 @@
-"""Plans the kernel that computes a weight gradient (wgrad)."""
+"""This package plans the kernel that computes a weight gradient (wgrad)."""

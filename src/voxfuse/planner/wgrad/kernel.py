@@ -1,4 +1,4 @@
-"""The weight gradient's kernel as the planner sees it. Mirrors weight_gradient.cuh, which explains the words."""
+"""Describes the wgrad kernel as the planner sees it. It mirrors kernels/wgrad/kernel.cuh."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,75 +10,79 @@ from voxfuse.planner.tile import BARRIER_BYTES, Tile, ceil_div
 
 
 def m_tiles(input: Tile) -> int:
-    shifted_taps = prod(axis.kernel for axis in (input.planes, input.rows, input.columns)) // input.gathered_taps
+    """Returns M in tiles of 16 rows, which is what one warp multiplies at a time."""
+    shifted_taps = prod(axis.kernel for axis in (input.planes, input.rows, input.columns)) // input.im2col_taps
     return ceil_div(input.chunks * shifted_taps * input.cell_channels, 16)
 
 
-def column_tiles(gradient: Tile) -> int:
+def n_blocks(gradient: Tile) -> int:
+    """Returns N in blocks of eight columns."""
     return gradient.rows.kernel * gradient.chunks * gradient.cell_channels // 8
 
 
-def steps(input: Tile) -> int:
-    return input.site_planes * input.site_rows * input.site_columns // (2 * input.cell_channels)
+def k_blocks(input: Tile) -> int:
+    """Returns how many k-blocks a K tile has. A k-block is what one MMA sums over."""
+    return input.tile_planes * input.tile_rows * input.tile_columns // (2 * input.cell_channels)
 
 
 @dataclass(frozen=True)
-class Sharing:
-    """How a block's products are dealt to its warps."""
+class WarpLayout:
+    """This says how a block's MMAs are dealt to its warps. `m_warps` of them share out M, and the rest split K."""
 
     main_loop: str
     consumers: int
-    unit_warps: int
-    warp_tiles: int
-    step_batch: int
+    m_warps: int
+    warp_m_tiles: int
+    k_block_batch: int
     registers: Registers
 
     @property
-    def site_warps(self) -> int:
-        return 4 * self.consumers // self.unit_warps
+    def split_k_warps(self) -> int:
+        return 4 * self.consumers // self.m_warps
 
 
 @dataclass(frozen=True)
 class WgradKernel:
-    """Everything that is fixed at compile time."""
+    """Everything about a wgrad kernel that is fixed at compile time."""
 
     convolution: Convolution
     input: Tile
     gradient: Tile
-    bundled_groups: int
-    sharing: Sharing
+    merged_groups: int
+    warps: WarpLayout
     stages: int
-    load_teams: int
+    producer_groups: int
 
     @property
     def registers(self) -> Registers:
-        return self.sharing.registers
+        return self.warps.registers
 
     @cached_property
-    def unit_parts(self) -> int:
-        return ceil_div(m_tiles(self.input), self.sharing.unit_warps * self.sharing.warp_tiles)
+    def m_splits(self) -> int:
+        """The blocks that one channel tile's m-tiles are split among."""
+        return ceil_div(m_tiles(self.input), self.warps.m_warps * self.warps.warp_m_tiles)
 
     @cached_property
-    def parts(self) -> int:
-        bundles = ceil_div(self.convolution.groups, self.bundled_groups)
-        return bundles * self.gradient.slices * self.input.slices * self.unit_parts
+    def weight_tiles(self) -> int:
+        merged_counts = ceil_div(self.convolution.groups, self.merged_groups)
+        return merged_counts * self.gradient.channel_tiles * self.input.channel_tiles * self.m_splits
 
     @property
     def shared_bytes(self) -> int:
         return BARRIER_BYTES + self.stages * (self.input.bytes + self.gradient.bytes)
 
     @cached_property
-    def worker_bytes(self) -> int:
-        """Of workspace: each warp that has sites of its own leaves a share of every weight."""
-        return self.sharing.site_warps * prod(self.convolution.weight_shape) * 4
+    def partial_bytes(self) -> int:
+        """The workspace that each persistent block adds. Each of its splits of K leaves a partial of every weight."""
+        return self.warps.split_k_warps * prod(self.convolution.weight_shape) * 4
 
     def __str__(self) -> str:
-        tile, sharing = self.input, self.sharing
+        tile, warps = self.input, self.warps
         channels = [str(side.chunks * side.cell_channels) for side in (tile, self.gradient)]
         details = [
-            f"{sharing.main_loop} {sharing.warp_tiles} x {8 * column_tiles(self.gradient)} columns",
-            f"{self.stages} stages of {tile.site_planes}x{tile.site_rows}x{tile.site_columns} sites",
+            f"{warps.main_loop} {warps.warp_m_tiles} x {8 * n_blocks(self.gradient)} columns",
+            f"{self.stages} stages of {tile.tile_planes}x{tile.tile_rows}x{tile.tile_columns} positions",
             f"{' x '.join(channels)} channels a block",
-            f"taps on {sharing.unit_warps} warps and sites on {sharing.site_warps}",
+            f"taps on {warps.m_warps} warps and K on {warps.split_k_warps}",
         ]
         return ", ".join(details)

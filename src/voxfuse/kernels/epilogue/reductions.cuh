@@ -1,7 +1,8 @@
-// The four ways to reduce, across lanes and over channels. Nothing uses atomics, so every run gives the same bits.
+// This file defines the four reductions, and applies them across lanes and over channels. Nothing uses atomics, so
+// every run gives the same bits.
 #pragma once
 #include "fragment.cuh"
-#include "operations.cuh"
+#include "../common/operations.cuh"
 
 namespace voxfuse {
 
@@ -24,7 +25,7 @@ struct Min : Minimum {
   static VF_DEVICE float finish(float total, float) { return total; }
 };
 
-// Over the lanes that differ only in the bits from FirstMask up to EndMask.
+// Reduces over the lanes whose indices differ only in the bits from FirstMask up to EndMask.
 template <class Reduction, int FirstMask, int EndMask>
 VF_DEVICE float across_lanes(float value) {
 #pragma unroll
@@ -34,7 +35,7 @@ VF_DEVICE float across_lanes(float value) {
 
 template <class Reduction, class G>
 VF_DEVICE auto over_channels(const Place<G>& place, const typename Place<G>::Values& values) {
-  static_assert(G::kParts == 1, "a quad must hold every channel");
+  static_assert(G::kNTiles == 1, "a quad must hold every channel");
   Fragment<Place<G>::kLines, Place<G>::kColumns, 1> result;
   result.for_each([&](int line, int column, int) {
     float total;

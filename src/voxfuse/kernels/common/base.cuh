@@ -1,9 +1,10 @@
-// Types and compile-time helpers that mean the same under NVRTC, nvcc and a host compiler.
+// These types and compile-time helpers mean the same under NVRTC, nvcc and a host compiler.
 #pragma once
 
 #ifdef __CUDACC__
 #define VF_DEVICE __device__ __forceinline__
-#define VF_INLINE __attribute__((always_inline))  // for lambdas: a call between wgmma instructions serialises them
+// Lambdas need this, because a call between two wgmma instructions serialises them.
+#define VF_INLINE __attribute__((always_inline))
 #define VF_CONSTEXPR __host__ __device__ constexpr
 #define VF_KERNEL(name, threads, Arguments) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments arguments)
@@ -33,11 +34,11 @@ struct Words {
   unsigned at[Count];
 };
 
-// What one memory access of `Bytes` moves. Two bytes travel in the low half of a word.
+// A packet is what one memory access of `Bytes` moves. Two bytes travel in the low half of a word.
 template <int Bytes>
 using Packet = Words<(Bytes + 3) / 4>;
 
-// The unit of shared memory: adjacent channels of one position, or of one output channel's weights.
+// A cell is the 16-byte unit of shared memory. It holds adjacent channels of one position, or of one filter tap.
 using Cell = Packet<kCellBytes>;
 
 template <class A, class B>

@@ -1,18 +1,18 @@
-// Fills a tile from tensors of any strides. Values go through registers if they must be rounded to TF32 or put
-// together from narrow loads. Otherwise they are copied, and a whole tile is in flight at once. A prologue's steps
-// then run over the tile in place, and leave its padding at zero.
+// The producer fills a tile from tensors of any strides. Values go through registers if they must be rounded to TF32 or
+// put together from narrow loads. Otherwise cp.async copies them, and a whole tile is in flight at once. A prologue's
+// expressions then run over the tile in place, and leave its padding at zero.
 #pragma once
 #include "prologue.cuh"
 #include "tile.cuh"
 
 namespace voxfuse {
 
-// The first site of a tile, and the slice that it holds.
+// An origin says where a tile starts, and which channels it holds.
 struct Origin {
-  int sample, bundle, slice, plane, row, column;
+  int sample, merged_group, channel_tile, plane, row, column;
 };
 
-// Loads the cells that one piece owns. The planner sees to it that no cell lies in two.
+// Loads the cells that one piece of the prologue owns. The planner sees to it that no cell lies in two pieces.
 template <class T, int Threads, class Piece>
 struct PieceLoader {
   using Element = typename T::Element;
@@ -22,14 +22,14 @@ struct PieceLoader {
   static constexpr int kLoadsPerCell = kCellBytes / kLoadBytes;
   // kLoadLanes neighbouring lanes share an entry, so that channels-last reads are whole lines.
   static constexpr int kThreadChunks = T::kChunks / T::kLoadLanes;
-  static constexpr int kTeamEntries = Threads / T::kLoadLanes;
+  static constexpr int kGroupEntries = Threads / T::kLoadLanes;
   static constexpr int kRows = T::kPlaneCells / T::kRowCells, kPlanes = T::kEntries / T::kPlaneCells;
 
   struct RawCell {
     Packet<kLoadBytes> loads[kLoadsPerCell];
   };
 
-  // Where one load lies in the joined input.
+  // A position says where one load lies in the input that the pieces make together.
   struct Position {
     int channel, z, y, x;
     bool has_channel, inside;
@@ -37,26 +37,27 @@ struct PieceLoader {
 
   const Tensor& tensor;
   const Extent& extent;
-  const long long* seams;
+  const long long* piece_ends;
   Origin origin;
   unsigned tile, rank;
 
-  VF_DEVICE int begin() const { return Piece::kIndex ? seams[Piece::kIndex - 1] : 0; }
+  VF_DEVICE int begin() const { return Piece::kIndex ? piece_ends[Piece::kIndex - 1] : 0; }
   VF_DEVICE int own_channel(int channel) const { return channel - (Prologue::kJoinsChannels ? begin() : 0); }
   VF_DEVICE int own_plane(int plane) const { return (plane - (Prologue::kJoinsChannels ? 0 : begin())) / Piece::kPlanes; }
   VF_DEVICE int own_chunk(int j) const { return rank % T::kLoadLanes + j * T::kLoadLanes; }
 
-  VF_DEVICE Position position(unsigned tile_plane, unsigned tile_row, unsigned in_row, int chunk, int load = 0) const {
-    const int plane = origin.plane * T::Planes::kEntriesPerSite + tile_plane;
-    const int row = origin.row * T::Rows::kEntriesPerSite + tile_row;
-    const int column = origin.column * T::Columns::kEntriesPerSite + in_row % T::kStrandCells * T::kStrands +
+  VF_DEVICE Position position(unsigned entry_plane, unsigned entry_row, unsigned in_row, int chunk, int load = 0) const {
+    const int plane = origin.plane * T::Planes::kEntryStride + entry_plane;
+    const int row = origin.row * T::Rows::kEntryStride + entry_row;
+    const int column = origin.column * T::Columns::kEntryStride + in_row % T::kStrandCells * T::kStrands +
                        in_row / T::kStrandCells;
-    const Source source = T::source_of(origin.slice, chunk * T::kCellChannels + load * T::kLoadChannels);
-    const int channel = (T::kChannels > T::kBundleChannels ? origin.bundle * T::kBundleChannels : 0) + source.channel;
+    const Source source = T::source_of(origin.channel_tile, chunk * T::kCellChannels + load * T::kLoadChannels);
+    const int channel =
+        (T::kChannels > T::kMergedChannels ? origin.merged_group * T::kMergedChannels : 0) + source.channel;
     const int z = Prologue::DepthEdge::fold(T::Planes::source(plane, source.plane_tap), extent.depth);
     const int y = Prologue::RowEdge::fold(T::Rows::source(row, source.row_tap), extent.rows);
     const int x = Prologue::ColumnEdge::fold(T::Columns::source(column, source.column_tap), extent.columns);
-    const bool has_channel = source.exists & (T::kChannels % T::kBundleChannels == 0 || channel < T::kChannels);
+    const bool has_channel = source.exists & (T::kChannels % T::kMergedChannels == 0 || channel < T::kChannels);
     return {channel, z, y, x, has_channel,
             bool(has_channel & within(z, extent.depth) & within(y, extent.rows) & within(x, extent.columns))};
   }
@@ -70,7 +71,8 @@ struct PieceLoader {
   VF_DEVICE bool owns(unsigned plane, int chunk) const {
     const Position at = position(plane, 0, 0, chunk);
     const int index = Prologue::kJoinsChannels ? at.channel : at.z;
-    return (Piece::kIndex == 0 || index >= begin()) & (Piece::kIndex == Prologue::kPieces - 1 || index < int(seams[Piece::kIndex]));
+    return (Piece::kIndex == 0 || index >= begin()) &
+           (Piece::kIndex == Prologue::kPieces - 1 || index < int(piece_ends[Piece::kIndex]));
   }
 
   VF_DEVICE bool owns_any(int chunk) const {
@@ -106,58 +108,59 @@ struct PieceLoader {
     return cell;
   }
 
-  // Float32 that still has steps before it is not rounded yet.
+  // Stores a cell, in both its parts under 3xTF32. Float32 is rounded only after the prologue's expressions have run.
   template <bool Rounded>
   VF_DEVICE void store(int index, const Cell& values, bool wanted) const {
 #pragma unroll
-    for (int term = 0; term < T::kTerms; ++term) {
+    for (int part = 0; part < T::kTf32Parts; ++part) {
       Cell cell = values;
       if constexpr (Rounded && kSame<Element, float>)
 #pragma unroll
-        for (int i = 0; i < 4; ++i) cell.at[i] = float_bits(tf32_term(bits_float(cell.at[i]), term));
-      store_shared(tile + (term * T::kTermCells + index) * kCellBytes, cell, wanted);
+        for (int i = 0; i < 4; ++i) cell.at[i] = float_bits(tf32_part(bits_float(cell.at[i]), part));
+      store_shared(tile + (part * T::kPartCells + index) * kCellBytes, cell, wanted);
     }
   }
 
-  // The wait stands between a batch's loads and its stores. The loads run ahead of it, and the compiler cannot put
-  // stores among them, which would make their latencies add up.
-  template <class Writer>
-  VF_DEVICE void fill_through_registers(const Writer& ring) const {
+  // The wait for an empty stage stands between a batch's loads and its stores. So the loads run ahead of it, and the
+  // compiler cannot put stores among them, which would make their latencies add up.
+  template <class Producer>
+  VF_DEVICE void fill_through_registers(const Producer& pipeline) const {
 #pragma unroll 1
-    for (int batch = 0; batch < T::kEntries; batch += T::kLoadBatch * kTeamEntries) {
+    for (int batch = 0; batch < T::kEntries; batch += T::kLoadBatch * kGroupEntries) {
       const int first_entry = batch + rank / T::kLoadLanes;
       RawCell raw[T::kLoadBatch][kThreadChunks];
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
-        for (int j = 0; j < kThreadChunks; ++j) raw[i][j] = fetch(first_entry + i * kTeamEntries, own_chunk(j));
-      ring.await_room();
+        for (int j = 0; j < kThreadChunks; ++j) raw[i][j] = fetch(first_entry + i * kGroupEntries, own_chunk(j));
+      pipeline.acquire();
 #pragma unroll
       for (int i = 0; i < T::kLoadBatch; ++i)
 #pragma unroll
         for (int j = 0; j < kThreadChunks; ++j) {
-          const unsigned entry = first_entry + i * kTeamEntries, chunk = own_chunk(j);
-          const int cell = T::kChunksInRows ? T::cell_at(entry / T::kRowCells, entry % T::kRowCells, chunk) : T::cell_at(0, entry, chunk);
-          store<!Piece::kHasSteps>(cell, assemble(raw[i][j]), loads(entry, chunk));
+          const unsigned entry = first_entry + i * kGroupEntries, chunk = own_chunk(j);
+          const int cell = T::kChunksInRows ? T::cell_at(entry / T::kRowCells, entry % T::kRowCells, chunk)
+                                            : T::cell_at(0, entry, chunk);
+          store<!Piece::kHasExprs>(cell, assemble(raw[i][j]), loads(entry, chunk));
         }
     }
   }
 
-  // The team's entries make a patch this wide, which covers a plane in the fewest moves.
+  // The group's threads cover a patch of entries at a time. Returns the width that covers a plane in the fewest moves.
   static VF_CONSTEXPR int patch_columns() {
     int best = 0, fewest = 0;
-    for (int columns = smaller(kTeamEntries, T::kRowCells); columns >= smaller(4, T::kRowCells); --columns) {
-      const int moves = ceil_div(T::kRowCells, columns) * ceil_div(kRows, kTeamEntries / columns);
+    for (int columns = smaller(kGroupEntries, T::kRowCells); columns >= smaller(4, T::kRowCells); --columns) {
+      const int moves = ceil_div(T::kRowCells, columns) * ceil_div(kRows, kGroupEntries / columns);
       if (!best || moves < fewest) best = columns, fewest = moves;
     }
     return best;
   }
 
-  // Calls body(plane, first row, step between rows, in_row). A thread goes down a column, since little of an address
-  // changes that way.
+  // Calls body(plane, first_row, row_stride, in_row) for each column of entries that this thread loads. A thread goes
+  // down a column, since little of an address changes that way.
   template <class Body>
   VF_DEVICE void for_each_column(const Body& body) const {
-    constexpr unsigned kColumns = patch_columns(), kPatchRows = kTeamEntries / kColumns;
+    constexpr unsigned kColumns = patch_columns(), kPatchRows = kGroupEntries / kColumns;
     const unsigned first_row = rank / T::kLoadLanes / kColumns;
     if (first_row >= smaller<unsigned>(kPatchRows, kRows)) return;
 #pragma unroll 1
@@ -167,9 +170,9 @@ struct PieceLoader {
   }
 
   VF_DEVICE void fill_by_copies() const {
-    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_step, unsigned in_row) {
+    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
 #pragma unroll 3
-      for (unsigned row = first_row; row < kRows; row += row_step)
+      for (unsigned row = first_row; row < kRows; row += row_stride)
 #pragma unroll
         for (int j = 0; j < kThreadChunks; ++j) {
           if (!owns(plane, own_chunk(j))) continue;
@@ -183,19 +186,19 @@ struct PieceLoader {
     });
   }
 
-  // Every cell has an owner, so each thread awaits room in some piece.
-  template <class Writer>
-  VF_DEVICE void fill(const Writer& ring) const {
+  // A thread may skip a piece without acquiring the stage, because each of its cells belongs to some other piece.
+  template <class Producer>
+  VF_DEVICE void fill(const Producer& pipeline) const {
     bool any = false;
 #pragma unroll
     for (int j = 0; j < kThreadChunks; ++j) any |= owns_any(own_chunk(j));
     if (!any) return;
-    if constexpr (T::kCopied) ring.await_room(), fill_by_copies();
-    else fill_through_registers(ring);
+    if constexpr (T::kCopied) pipeline.acquire(), fill_by_copies();
+    else fill_through_registers(pipeline);
   }
 
-  // A thread comes back to the cells that it copied, so it waits for no other.
-  VF_DEVICE void apply_steps(const Tensor* operand_tensors) const {
+  // Runs the piece's expressions in place. A thread comes back to the cells that it copied, so it waits for no other.
+  VF_DEVICE void apply_exprs(const Tensor* operand_tensors) const {
 #pragma unroll 1
     for (int j = 0; j < kThreadChunks; ++j) {
       const int chunk = own_chunk(j);
@@ -204,17 +207,18 @@ struct PieceLoader {
       float operands[T::kCellChannels][Piece::kOperands + 1];
 #pragma unroll
       for (int i = 0; i < T::kCellChannels; ++i)
-        Piece::read_operands(operand_tensors, origin.sample, own_channel(first.channel) + i, first.has_channel, operands[i]);
+        Piece::read_operands(operand_tensors, origin.sample, own_channel(first.channel) + i, first.has_channel,
+                             operands[i]);
       finish_copies();
 
-      for_each_column([&](unsigned plane, unsigned first_row, unsigned row_step, unsigned in_row) {
+      for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
         if (!owns(plane, chunk)) return;
         const auto cell_in = [&](unsigned row) { return T::cell_at(plane * kRows + row, in_row, chunk); };
         Cell next = load_shared<Cell>(tile + cell_in(first_row) * kCellBytes);
 #pragma unroll 1
-        for (unsigned row = first_row; row < kRows; row += row_step) {
+        for (unsigned row = first_row; row < kRows; row += row_stride) {
           const Cell cell = next;
-          next = load_shared<Cell>(tile + cell_in(row + row_step < kRows ? row + row_step : row) * kCellBytes);
+          next = load_shared<Cell>(tile + cell_in(row + row_stride < kRows ? row + row_stride : row) * kCellBytes);
           float values[T::kCellChannels];
 #pragma unroll
           for (int i = 0; i < T::kCellChannels; ++i) values[i] = Piece::apply(unpack<Element>(cell, i), operands[i]);
@@ -225,32 +229,37 @@ struct PieceLoader {
   }
 };
 
-// `tensor` is the first piece's. The prologue's others lie in `further`, and the ends of its pieces in `seams`.
-template <class T, class Writer>
+// Fills a whole tile, piece by piece. `tensor` is the first piece's, and the prologue's other tensors lie in `further`.
+template <class T, class Producer>
 struct TileLoader {
   using Prologue = typename T::Prologue;
 
-  const Writer& ring;
+  const Producer& pipeline;
   unsigned tile;
   const Extent& extent;
   Origin origin;
   const Tensor& tensor;
   const Tensor* further = nullptr;
-  const long long* seams = nullptr;
+  const long long* piece_ends = nullptr;
 
   template <class Piece>
-  VF_DEVICE PieceLoader<T, Writer::kTeamThreads, Piece> loader_of(Piece) const {
-    return {Piece::kSlot ? further[Piece::kSlot - 1] : tensor, extent, seams, origin, tile, unsigned(ring.rank)};
+  VF_DEVICE PieceLoader<T, Producer::kGroupThreads, Piece> loader_of(Piece) const {
+    return {Piece::kTensor ? further[Piece::kTensor - 1] : tensor,
+            extent,
+            piece_ends,
+            origin,
+            tile,
+            unsigned(pipeline.rank)};
   }
 
   VF_DEVICE void fill() const {
-    Prologue::for_each_piece([&](auto piece) { loader_of(piece).fill(ring); });
+    Prologue::for_each_piece([&](auto piece) { loader_of(piece).fill(pipeline); });
   }
 
-  VF_DEVICE void apply_steps() const {
-    if constexpr (Prologue::kHasSteps && !T::kCopied) ring.sync_team();
+  VF_DEVICE void apply_exprs() const {
+    if constexpr (Prologue::kHasExprs && !T::kCopied) pipeline.sync_group();
     Prologue::for_each_piece([&](auto piece) {
-      if constexpr (piece.kHasSteps) loader_of(piece).apply_steps(further + piece.kSlot);
+      if constexpr (piece.kHasExprs) loader_of(piece).apply_exprs(further + piece.kTensor);
     });
   }
 };

@@ -1,7 +1,7 @@
-// Every line of PTX. emulator/ptx_twin.h gives each function here a twin that runs on the CPU.
+// This file holds every line of PTX. emulator/ptx_twin.h gives each function here a twin that runs on the CPU.
 // Shared memory is addressed by 32-bit byte addresses, as the instructions do.
 #pragma once
-#include "common.cuh"
+#include "base.cuh"
 
 #ifdef __CUDACC__
 namespace voxfuse {
@@ -71,18 +71,18 @@ VF_DEVICE float widen_half(unsigned short bits) {
     asm(instruction " %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));  \
     return a;                                                    \
   }
-VF_UNARY(flushing_exp2, "ex2.approx.ftz.f32")  // subnormals become zero, which saves three instructions
+VF_UNARY(flushing_exp2, "ex2.approx.ftz.f32")  // Subnormals become zero, which saves three instructions.
 VF_UNARY(flushing_reciprocal, "rcp.approx.ftz.f32")
 VF_UNARY(approximate_reciprocal, "rcp.approx.f32")
 VF_UNARY(approximate_rsqrt, "rsqrt.approx.f32")
 VF_BINARY(max_keeping_nan, "max.NaN.f32")
 VF_BINARY(min_keeping_nan, "min.NaN.f32")
 
-// ---- Global memory. Predicated, so that edge tiles take no branches. ----
+// ---- Global memory. Accesses are predicated, so that tiles at an edge take no branches. ----
 
 #define VF_IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction "; }"
 
-// Zero where not `wanted`. A miss fetches its whole line into L2, since another warp or block will want the rest.
+// Returns zeros where not `wanted`. A miss fetches its whole line into L2, since another warp will want the rest.
 template <int Bytes>
 VF_DEVICE Packet<Bytes> load_global(const void* from, bool wanted) {
   Packet<Bytes> packet = {};
@@ -142,10 +142,10 @@ VF_DEVICE T load_shared(unsigned from) {
   return value;
 }
 
-// From global memory, or zeros where not `wanted`. The bytes land by this thread's next finish_copies.
+// Starts a cp.async from global memory, or of zeros where not `wanted`. It lands by this thread's next finish_copies.
 template <int Bytes>
 VF_DEVICE void start_copy(unsigned to, const char* from, bool wanted) {
-  // Through L1: neighbouring lanes write far apart, and would otherwise each ask L2 for the sector that they share.
+  // The copy goes through L1, since neighbouring lanes would otherwise each ask L2 for the sector that they share.
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
 }
 
@@ -189,8 +189,9 @@ VF_DEVICE void wait_phase(unsigned barrier, unsigned parity) {
 #define VF_BULK_COPY "cp.async.bulk.shared::cluster"
 #endif
 
-// Called by all `Team` threads before they arrive at `barrier`, whose phase then also waits for the data.
-template <int Team>
+// Copies a block of bytes, in bulk where the GPU can. All `Threads` threads call it before they arrive at `barrier`,
+// whose phase then also waits for the data.
+template <int Threads>
 VF_DEVICE void copy_to_shared(unsigned to, const char* from, int bytes, unsigned barrier, int rank) {
 #if __CUDA_ARCH__ >= 900
   if (rank == 0) {
@@ -199,7 +200,8 @@ VF_DEVICE void copy_to_shared(unsigned to, const char* from, int bytes, unsigned
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
   }
 #else
-  for (int at = rank * kCellBytes; at < bytes; at += Team * kCellBytes) start_copy<kCellBytes>(to + at, from + at, true);
+  for (int at = rank * kCellBytes; at < bytes; at += Threads * kCellBytes)
+    start_copy<kCellBytes>(to + at, from + at, true);
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 #endif
 }
@@ -214,8 +216,8 @@ VF_DEVICE void copy_to_shared(unsigned to, const char* from, int bytes, unsigned
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"                        \
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row));
 
-// Lane 8i + r names row r of matrix i, one cell. Word i is word lane % 4 of that matrix's row lane / 4, after the
-// matrix is `Transposed` as 8 x 8 elements of 16 bits.
+// This is ldmatrix. Lane 8i + r names row r of matrix i, which is one cell. Word i of the result is word lane % 4 of
+// that matrix's row lane / 4, after the matrix is `Transposed` as 8 x 8 elements of 16 bits.
 template <int Matrices, bool Transposed = false>
 VF_DEVICE Words<Matrices> load_matrices(unsigned row) {
   Words<Matrices> words;
@@ -234,7 +236,7 @@ VF_DEVICE Words<Matrices> load_matrices(unsigned row) {
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]))
 
-// d (16 x 8, four floats a thread) += a (16 rows x two cells) * b (8 columns x two cells).
+// Computes d (16 x 8, four floats in each thread) += a (16 rows x two cells) * b (8 columns x two cells).
 template <class T>
 VF_DEVICE void mma(float* d, const Words<4>& a, const Words<2>& b) {
   if constexpr (kSame<T, float>) VF_MMA("m16n8k8", "tf32.tf32");
@@ -251,7 +253,7 @@ VF_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 VF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 VF_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
-// Inline PTX names each register, so each width needs its own text: a row adds eight columns.
+// Inline PTX names each register, so each N needs its own text. Each macro below adds eight columns.
 #define VF_COLUMNS_8(X) X(0, 3, 4, 5, 6)
 #define VF_COLUMNS_16(X) VF_COLUMNS_8(X) VF_COMMA_##X X(1, 7, 8, 9, 10)
 #define VF_COLUMNS_24(X) VF_COLUMNS_16(X) VF_COMMA_##X X(2, 11, 12, 13, 14)
@@ -293,7 +295,7 @@ VF_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::
 #define VF_WGMMA(n, types, transposes)                                                                  \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n types " {"  \
                VF_COLUMNS_##n(VF_NAMES) "}, %0, %1, p, 1, 1" transposes "; }"                           \
-               : "+l"(a), "+l"(b), "+r"(keep), VF_COLUMNS_##n(VF_VALUES))
+               : "+l"(a), "+l"(b), "+r"(accumulate), VF_COLUMNS_##n(VF_VALUES))
 #define VF_FROM_SHARED(n)                                                            \
   if constexpr (N == n) {                                                            \
     if constexpr (kSame<T, float>) VF_WGMMA(n, "k8.f32.tf32.tf32", "");              \
@@ -313,13 +315,15 @@ VF_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::
   X(8) X(16) X(24) X(32) X(40) X(48) X(56) X(64) X(72) X(80) X(88) X(96) X(104) X(112) X(120) X(128) \
   X(136) X(144) X(152) X(160) X(168) X(176) X(184) X(192) X(200) X(208) X(216) X(224) X(232) X(240) X(248) X(256)
 
-// d (64 x N) = (keep ? d : 0) + a (64 rows x two cells) * b (N columns x two cells), by descriptors.
+// Computes d (64 x N) = (accumulate ? d : 0) + a (64 rows x two cells) * b (N columns x two cells). Both operands lie
+// in shared memory, and are given by descriptors.
 template <class T, int N>
-VF_DEVICE void wgmma(float* d, unsigned long long a, unsigned long long b, int keep) {
+VF_DEVICE void wgmma(float* d, unsigned long long a, unsigned long long b, int accumulate) {
   VF_EACH_WIDTH(VF_FROM_SHARED)
 }
 
-// d (64 x N) += a (each warp's 16 rows, as for mma) * b, each of whose cells holds eight columns of 16 bits.
+// Computes d (64 x N) += a * b. Each warp holds its 16 rows of a in registers, as for mma. b is read transposed, so
+// each of its cells holds eight columns of 16 bits.
 template <class T, int N>
 VF_DEVICE void wgmma_transposed(float* d, const Words<4>& a, unsigned long long b) {
   unsigned long long low, high;

@@ -1,4 +1,4 @@
-// Tensors as kernels receive them, and the conversion of their elements to and from float.
+// This file describes tensors as kernels receive them, and converts their elements to and from float.
 #pragma once
 #include "ptx.cuh"
 
@@ -22,10 +22,10 @@ VF_DEVICE char* element_at(const Tensor& tensor, Index offset) {
 
 template <class Index>
 VF_DEVICE Index offset_of(const Tensor& tensor, int sample, int channel, int depth, int row, int column) {
-  // Unsigned, since the coordinates of masked-off accesses may lie far outside the tensor.
-  using Wide = unsigned long long;
-  return Index(Wide(sample) * tensor.sample + Wide(channel) * tensor.channel + Wide(depth) * tensor.depth +
-               Wide(row) * tensor.row + Wide(column) * tensor.column);
+  // The sum is unsigned, since the coordinates of a masked access may lie so far outside the tensor that it overflows.
+  using Unsigned64 = unsigned long long;
+  return Index(Unsigned64(sample) * tensor.sample + Unsigned64(channel) * tensor.channel +
+               Unsigned64(depth) * tensor.depth + Unsigned64(row) * tensor.row + Unsigned64(column) * tensor.column);
 }
 
 template <class T, int Count>
@@ -60,10 +60,11 @@ VF_DEVICE void store_one(char* to, float value, bool wanted) {
   store_global<sizeof(T)>(to, pack<T>(values), wanted);
 }
 
-// A float is the sum of two TF32 terms, to 22 bits. Term 0 alone is plain TF32 rounding.
-VF_DEVICE float tf32_term(float value, int term) {
+// 3xTF32 splits a float into a big and a small TF32 part, which hold 22 bits together. Part 0 is the big one, and is
+// also what plain TF32 rounding gives.
+VF_DEVICE float tf32_part(float value, int part) {
   const float leading = round_tf32(value);
-  return term == 0 ? leading : round_tf32(value - leading);
+  return part == 0 ? leading : round_tf32(value - leading);
 }
 
 }  // namespace voxfuse

@@ -1,13 +1,13 @@
-// Pooling over windows that do not overlap.
+// This epilogue visitor pools over windows that do not overlap.
 #pragma once
 #include "reductions.cuh"
 
 namespace voxfuse {
 
-// A window's rows lie within a thread and its columns within a warp; its planes arrive one after another.
-// `Planes` = 0 is the whole depth. `Ragged` keeps the windows that a plane's edge cuts short.
+// A window's rows lie within a thread and its columns within a warp, and its planes arrive one after another.
+// `Planes` = 0 stands for the whole depth. `Ragged` keeps the windows that a plane's edge cuts short.
 template <class G, class T, class Reduction, int Channels, int Planes, int Rows, int Columns, bool Ragged>
-struct Pool : Port {
+struct Pool : Visitor {
   using P = Place<G>;
   static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
   static_assert(P::kAdjacentLines % Rows == 0 && P::kColumns % kOwnColumns == 0);
@@ -15,7 +15,8 @@ struct Pool : Port {
   Fragment<P::kLines / Rows, P::kColumns / kOwnColumns, Channels> windows;
 
   VF_DEVICE void begin(const P&) {
-    windows.for_each([&](int line, int column, int channel) { windows.at[line][column][channel] = Reduction::identity(); });
+    windows.for_each(
+        [&](int line, int column, int channel) { windows.at[line][column][channel] = Reduction::identity(); });
   }
 
   VF_DEVICE void write(const P& place, const Fragment<P::kLines, P::kColumns, Channels>& values) {
@@ -33,8 +34,9 @@ struct Pool : Port {
                           (x + (Ragged ? 1 : Columns) <= unsigned(place.sizes.output.columns)) &
                           (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns)) &
                           place.template owns_channel<Channels>(channel);
-      const auto offset = offset_of<typename G::Index>(tensor, place.item.sample, place.template channel<Channels>(channel),
-                                                       Planes ? place.plane / planes : 0, y / Rows, x / Columns);
+      const auto offset =
+          offset_of<typename G::Index>(tensor, place.work.sample, place.template channel<Channels>(channel),
+                                       Planes ? place.plane / planes : 0, y / Rows, x / Columns);
       store_one<T>(element_at<T>(tensor, offset), Reduction::finish(total, planes * Rows * Columns), wanted);
     });
     begin(place);

@@ -1,4 +1,4 @@
-// Pointwise operations, one row each. Truth is 1 or 0. NaN goes through as it does in PyTorch.
+// Each row here defines a pointwise operation. A comparison gives 1 or 0, and NaN goes through as it does in PyTorch.
 #pragma once
 #include "ptx.cuh"
 
@@ -22,7 +22,8 @@ VF_DEVICE float exponential(float value) { return flushing_exp2(value * 1.442695
 VF_OPERATION(Add, (float a, float b), a + b)
 VF_OPERATION(Subtract, (float a, float b), a - b)
 VF_OPERATION(Multiply, (float a, float b), a * b)
-VF_OPERATION(Divide, (float a, float b), a * approximate_reciprocal(b))  // values that share b share the work
+// Values with one divisor share its reciprocal.
+VF_OPERATION(Divide, (float a, float b), a * approximate_reciprocal(b))
 VF_OPERATION(Remainder, (float a, float b), fmodf(a, b) + (fmodf(a, b) * copysignf(1, b) < 0 ? b : 0))
 VF_OPERATION(Power, (float a, float b), b == 2 ? a * a : b == 3 ? a * a * a : powf(a, b))
 VF_OPERATION(Maximum, (float a, float b), max_keeping_nan(a, b))

@@ -1,0 +1,118 @@
+"""Estimates the convolution kernel's time, and deals its work tiles to blocks."""
+
+from functools import lru_cache
+from math import lcm, prod
+
+from voxfuse.ir.layout import CHANNEL, ROW, Layout
+from voxfuse.ir.problem import RegionProblem, Schedule
+from voxfuse.ir.region import triple
+from voxfuse.planner import calibration as fit
+from voxfuse.planner.arch import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from voxfuse.planner.conv.epilogue import Epilogue, misalignment
+from voxfuse.planner.conv.kernel import ConvKernel, Gemm
+from voxfuse.planner.cost import FillCost, fill_cost, memory_seconds, overlapped, reading_cycles
+from voxfuse.planner.tile import ceil_div, round_up
+
+
+def _mma_cycles(gpu: Gpu, width: int, tiles: int) -> tuple[float, float]:
+    """Returns the cycles that one MMA of one m-tile takes of the tensor cores, and of shared memory."""
+    if gpu.main_loop == "wgmma":
+        return fit.TENSOR * width / 2, fit.SHARED * (16 + width / 4)
+    return width / 2 * gpu.mma_cycles, fit.SHARED * (16 + width / tiles)
+
+
+def least_seconds(problem: RegionProblem, gpu: Gpu, gemm: Gemm) -> float:
+    """Returns a bound that no arrangement of this GEMM is estimated below, so that the search can skip it."""
+    positions = problem.samples * prod(problem.size) / gemm.phases / gemm.planes_per_iteration
+    mmas = positions / 64 * gemm.n_tiles * gemm.tile.channel_tiles * gemm.passes * gemm.mma_count(1)
+    sectors = positions * gemm.n_tiles * gemm.tile.merged_channels * problem.input.element_bytes / SECTOR_BYTES
+    cycles = overlapped(fit.OVERLAP, mmas * max(_mma_cycles(gpu, gemm.width, 8)), fit.READ_SECTOR * sectors)
+    return (fit.START + cycles / gpu.multiprocessors) / gpu.clock + LAUNCH_SECONDS
+
+
+def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: FillCost) -> float:
+    """Returns the time of one iteration through the depth, with all its K tiles and the epilogue of its planes."""
+    gemm, tile, groups, traffic = kernel.gemm, kernel.tile, kernel.producer_groups, epilogue.traffic
+    consumers, tiles, planes = kernel.arrangement.consumers, kernel.arrangement.m_tiles, gemm.planes_per_iteration
+    mmas = tile.channel_tiles * gemm.passes * kernel.mmas * tiles
+    tensor, shared = _mma_cycles(gpu, gemm.width, tiles)
+    streamed = 0 if kernel.resident_weights else kernel.k_tile_weight_bytes
+
+    moves = tiles * gemm.phases * gemm.width / 2 * (1 + tile.channel_tiles * (tile.tf32_parts - 1))
+    finishing = planes * epilogue.instructions + moves
+    issuing = mmas * (3 if gpu.main_loop == "wgmma" else 2 + gemm.width / 8 * (1 + 1 / tiles))
+    lines = tile.channel_tiles * (fill.lines + streamed / LINE_BYTES) + consumers * planes * (
+        traffic.global_lines + 2 * epilogue.scratch_bytes / LINE_BYTES
+    )
+    reading = reading_cycles(fill, gpu, kernel.shared_bytes) + fit.WEIGHT_SECTOR * streamed / SECTOR_BYTES
+    writing = (
+        fit.WRITTEN_LINE * traffic.global_lines
+        + fit.WRITTEN_SECTOR * traffic.sectors
+        + fit.PARTIAL_SECTOR * traffic.partial_sectors
+    )
+    waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.BUFFERED_RUN * epilogue.buffered_runs
+    waiting = tile.channel_tiles * fit.HANDOVER + planes * waiting
+    multiplying = max(consumers * mmas * tensor, consumers * mmas * shared + fit.LINE * lines)
+    instructions = consumers * (finishing + issuing) + tile.channel_tiles * fill.instructions
+    return overlapped(
+        fit.OVERLAP,
+        overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
+        mmas * max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
+        tile.channel_tiles * fill.cycles / groups,
+        tile.channel_tiles * reading + consumers * planes * writing,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _best_runs(
+    planes: int, unit: int, per_iteration: int, lead_iterations: int, tiles: int, persistent_blocks: int
+) -> int:
+    """Returns how many planes a work tile spans. Short runs fill the GPU, but each repeats its halo."""
+    lengths = {round_up(ceil_div(planes, runs), unit) for runs in range(1, min(planes, 2 * persistent_blocks) + 1)}
+    return min(
+        sorted(lengths),
+        key=lambda n: (
+            ceil_div(tiles * ceil_div(planes, n), persistent_blocks)
+            * (ceil_div(n, per_iteration) + lead_iterations + 0.3)
+        ),
+    )
+
+
+def _scattering_bytes(output: Layout, down: int, across: int) -> float:
+    """Returns what device memory loses, in bytes, because each block writes only short runs of the output."""
+    planes = prod(output.shape[:ROW]) / (output.shape[CHANNEL] if output.strides[CHANNEL] == 1 else 1)
+    runs = planes * (down if across == 1 else across * output.shape[ROW])
+    return runs * fit.RUN_BYTES + misalignment(output) * (runs * fit.TORN_BYTES + planes * down * fit.BAND_BYTES)
+
+
+def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue) -> Schedule:
+    gemm, tile, outputs = kernel.gemm, kernel.tile, problem.region.outputs
+    planes, rows, columns = problem.size
+    down = ceil_div(rows, tile.tile_rows * tile.rows.phases)
+    across = ceil_div(columns, tile.tile_columns * tile.columns.phases)
+    unit = lcm(*(window[0] or planes for window in problem.region.windows))
+    lead_iterations = (gemm.rolling_accumulators - 1) * gemm.depth.dilation // gemm.planes_per_iteration
+    room, tiles = max(1, gpu.multiprocessors // gemm.n_tiles), problem.samples * down * across
+    run_planes = _best_runs(planes, unit, gemm.planes_per_iteration, lead_iterations, tiles, room)
+    runs = ceil_div(planes, run_planes)
+    work_tiles, iterations = tiles * runs, ceil_div(run_planes, gemm.planes_per_iteration) + lead_iterations
+    if not gemm.depth.im2col and tile.prologue.edges[0] == "Zeros":
+        iterations = min(iterations, problem.input.size[0] + 1)  # Iterations on padding multiply nothing.
+
+    fill = fill_cost(tile, kernel.producer_groups, problem.input)
+    weight_sectors = kernel.resident_weights * tile.channel_tiles * kernel.k_tile_weight_bytes / SECTOR_BYTES
+    work_tile = (
+        fit.WORK_TILE + fit.STATE_MERGE * epilogue.states + iterations * _iteration_cycles(gpu, kernel, epilogue, fill)
+    )
+    block = fit.START + fit.WEIGHT_SECTOR * weight_sectors + ceil_div(work_tiles, room) * work_tile
+    busy = ceil_div(gemm.n_tiles, gpu.multiprocessors) * block / gpu.clock
+
+    layouts = [layout for output, layout in zip(outputs, problem.outputs, strict=True) if not output.is_statistic]
+    moved = problem.bytes + sum(_scattering_bytes(layout, down, across) for layout in layouts)
+    requested = work_tiles * iterations * gemm.n_tiles * tile.channel_tiles * fill.requested_bytes
+    seconds = overlapped(fit.MEMORY_OVERLAP, busy, memory_seconds(gpu, moved, problem.input.bytes, requested))
+    seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
+    launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))
+    return Schedule(
+        triple((runs, down, across)), run_planes, min(room, work_tiles), seconds + launches * LAUNCH_SECONDS
+    )
