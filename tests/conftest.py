@@ -69,6 +69,7 @@ def precompiled_math_header(tmp_path_factory):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     use_precision("tf32")
 
 

@@ -60,6 +60,10 @@ def relative_error(result, exact):
     return ((result.detach().cpu().double() - exact.cpu()).norm() / exact.cpu().norm()).item()
 
 
+def graphs_traced():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def use_precision(precision):
     torch.backends.cudnn.allow_tf32 = precision != "ieee"
 

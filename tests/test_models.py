@@ -204,20 +204,6 @@ def test_inference_mode_and_checkpointing(device, launches, full_float32):
     assert len(launches) >= 3
 
 
-def test_a_retained_graph_does_not_get_cached_code_that_overwrites_it(device, launches, full_float32):
-    model = nn.Sequential(nn.Conv3d(8, 8, 1), nn.Softmax(-1), nn.Conv3d(8, 8, 1), nn.SiLU()).to(device)
-    x, exact = volume(device, 2, 8, 2, 4, 4), copy.deepcopy(model).double()
-    (wanted,) = torch.autograd.grad(exact(x.double()).square().sum(), exact[0].weight)
-    for retains in (False, True):
-        torch.compiler.reset()
-        with torch._functorch.config.patch(donated_buffer=not retains):
-            loss = through_inductor(model)(x).square().sum()
-            for _ in range(1 + retains):
-                (found,) = torch.autograd.grad(loss, model[0].weight, retain_graph=retains)
-                assert relative_error(found, wanted) < 1e-5
-    assert launches
-
-
 def test_a_checkpoint_around_the_model_runs_the_same_graph_again(launches):
     model = voxfuse.optimize(nn.Sequential(nn.Conv3d(2, 4, 1), nn.SiLU()))
     with voxfuse.emulate():

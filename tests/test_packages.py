@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 from pytest import importorskip
-from support import assert_matches_float64, relative_error
+from support import assert_matches_float64, graphs_traced, relative_error
 from torch import nn
 
 import voxfuse
@@ -36,10 +36,6 @@ def wan():
 def hunyuan():
     autoencoder = importorskip("diffusers").AutoencoderKLHunyuanVideo
     return autoencoder(latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4)
-
-
-def graphs_traced():
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.parametrize("network", [residual_unet, segresnet, mednext])

@@ -141,8 +141,7 @@ def test_retained_graphs_and_checkpoints(assert_unchanged):
         yield torch.autograd.grad(loss, parameters)
         yield torch.autograd.grad(loss_of(checkpoint(model, volume(), use_reentrant=False)), parameters)
 
-    with torch._functorch.config.patch(donated_buffer=False):
-        assert_unchanged(scenario)
+    assert_unchanged(scenario)
 
 
 @gpu

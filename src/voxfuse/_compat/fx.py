@@ -5,6 +5,7 @@ from typing import Any
 import torch._inductor.inductor_prims  # noqa: F401  This defines the max pool that Inductor's decompositions emit.
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._inductor.compile_fx import fake_tensor_prop as fake_tensor_prop
 from torch._inductor.decomposition import select_decomp_table as select_decomp_table
 from torch._inductor.fx_passes.post_grad import reorder_for_locality as reorder_for_locality
 from torch._inductor.fx_passes.post_grad import view_to_reshape as view_to_reshape

@@ -44,6 +44,14 @@ class EagerTier(TorchFunctionMode):
             watching.cause.text = ""
 
 
+class PyTorchOnly(EagerTier):
+    """Leaves every convolution to PyTorch."""
+
+    def convolve(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        watching.count_eager_call(function.__name__, self.cause)
+        return function(*args, **kwargs)
+
+
 def enclosing_tier() -> EagerTier | None:
     mode = top_function_mode()
     return mode if isinstance(mode, EagerTier) else None

@@ -1,10 +1,10 @@
 """What calling an optimised module does. It runs the module as one graph if it can, and otherwise goes a level down."""
 
-import logging
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -18,6 +18,7 @@ from voxfuse._compat import eager
 from voxfuse._compat.eager import CALL_SLOT, ModuleCall, call_plain, never_compiled, outside_dynamo
 from voxfuse.api import eager_tier, subclasses
 from voxfuse.api.eager_tier import EagerTier
+from voxfuse.config import strict_error, switches
 
 _CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d)
 _NOTHING = nullcontext()
@@ -48,7 +49,6 @@ class Compiler:
     compile: Callable[[Callable[..., Any], bool], Callable[..., Any]] | None
     tracing_errors: tuple[type[Exception], ...] = ()
     tier: Callable[[str], EagerTier] = EagerTier
-    around: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext  # is entered for each call of a module
 
 
 @never_compiled
@@ -80,6 +80,7 @@ class Entry(ModuleCall):
         self._module, self.compiler, self._is_alone = weakref.ref(module), compiler, is_alone
         self._name = f"{type(module).__name__}_{next(_serial_numbers)}"
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._is_untraceable = False
         self._reads_labels: dict[type, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,13 +94,9 @@ class Entry(ModuleCall):
         module = eager.calling_module()
         if id(module) != id(self._module()) or eager.is_traced():
             return call_plain(module, args, kwargs)
-        return self._enter(module, args, kwargs)
+        return self._run(module, args, kwargs)
 
     @outside_dynamo
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        with self.compiler.around(module):
-            return self._run(module, args, kwargs)
-
     def _run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         enclosing = eager_tier.enclosing_tier()
         if not self.compiler.compile:
@@ -107,8 +104,8 @@ class Entry(ModuleCall):
         if enclosing and (self._is_alone or enclosing.cause in (NoGraph.SKIPPED.value, NoGraph.ERROR.value)):
             # Past the limit, each inner module would start its own series of graphs.
             return call_plain(module, args, kwargs)
-        if self._is_alone:
-            return self._run_eagerly(NoGraph.ALONE, module, args, kwargs)
+        if self._is_alone or self._is_untraceable:
+            return self._run_eagerly(NoGraph.ALONE if self._is_alone else NoGraph.ERROR, module, args, kwargs)
 
         labelled = subclasses.subclasses_among(args, kwargs)
         with eager_tier.suspended() if enclosing else _NOTHING:
@@ -150,9 +147,15 @@ class Entry(ModuleCall):
         except ActivationKept:
             return NoGraph.KEPT
         except self.compiler.tracing_errors as error:
-            # Mostly the call is wrong, and running it gives PyTorch's own error, where Dynamo's buries the cause.
-            logging.getLogger("voxfuse").info("voxfuse: Dynamo could not trace %s: %s", type(module).__name__, error)
-            return NoGraph.ERROR
+            cause = str(error).strip().splitlines()[0]
+        # Nearly always the call is wrong. Then this raises PyTorch's own error, whose type and message Dynamo's lacks.
+        with eager_tier.PyTorchOnly(NoGraph.ERROR.value):
+            result = call_plain(module, args, kwargs)
+        self._is_untraceable = True
+        if switches.strict:
+            raise strict_error(f"Dynamo could not trace {type(module).__name__}: {cause}")
+        warnings.warn(f"voxfuse will run {type(module).__name__} without a graph. {cause}", stacklevel=2)
+        return result
 
     def _may_read_labels(self, module: nn.Module, tensor: torch.Tensor) -> bool:
         if type(tensor) not in self._reads_labels:

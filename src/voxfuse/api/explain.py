@@ -3,10 +3,8 @@
 import copy
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,19 +69,12 @@ class _Planning:
     """Collects the decisions of one call."""
 
     settings: CompileSettings
+    paths: dict[str, str]  # of the modules, by their `id` and by that of each of their parameters
     calls: list["Decision"] = field(default_factory=list)
     graphs: int = 0
     breaks: dict[str, None] = field(default_factory=dict)
-    layers: list[str] = field(default_factory=list)  # the paths of the modules that are running, innermost last
+    eager_layer: str = ""
     eager_reason: str | None = None
-
-    @contextmanager
-    def inside(self, paths: dict[nn.Module, str], module: nn.Module) -> Iterator[None]:
-        self.layers.append(paths[module])
-        try:
-            yield
-        finally:
-            self.layers.pop()
 
     def backend(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         from voxfuse.backend import plan_graph
@@ -94,7 +85,7 @@ class _Planning:
 
         def count_in_place_of_running(*_: Any) -> list[Any]:
             for decision in decisions:
-                layer = ".".join(filter(None, (*self.layers[-1:], decision.layer)))
+                layer = self.eager_layer if self.eager_reason else self.paths.get(decision.layer, "")
                 self.calls.append(replace(decision, layer=layer, eager_reason=self.eager_reason))
             return [_zeros_like(fake) for fake in fakes]
 
@@ -112,7 +103,9 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     model = function if isinstance(function, nn.Module) else getattr(function, "__self__", None)
     if not isinstance(model, nn.Module):
         raise TypeError(f"voxfuse takes a torch.nn.Module or one of its methods, not {type(function).__name__}")
-    planning = _Planning(CompileSettings.current()._replace(assumed_gpu=gpu))
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    paths = {str(id(x)): path for path, module in twin.named_modules() for x in (module, *module.parameters(False))}
+    planning = _Planning(CompileSettings.current()._replace(assumed_gpu=gpu), paths)
     backend = patches.mark_backend(lambda module, inputs: planning.backend(module, inputs))
     lone_calls: dict[str, Callable[..., Any]] = {}
 
@@ -122,16 +115,15 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
             layer = repr([(x.shape[1:], x.dtype) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())])
             if layer not in lone_calls:
                 lone_calls[layer] = torch.compile(entry.own_copy(_apply, "layer"), backend=backend, dynamic=False)
-            planning.eager_reason = self.cause
+            weight = kwargs["weight"] if "weight" in kwargs else args[1]
+            planning.eager_reason, planning.eager_layer = self.cause, paths.get(str(id(weight)), "")
             try:
                 with suspended():
                     return lone_calls[layer](function, args, kwargs)
             finally:
                 planning.eager_reason = None
 
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    paths = {module: path for path, module in twin.named_modules()}
-    compiler = replace(compiler_with(backend, dynamic=False), tier=PlanningTier, around=partial(planning.inside, paths))
+    compiler = replace(compiler_with(backend, dynamic=False), tier=PlanningTier)
     own = entry.entry_of(model)
     entry.install(twin, replace(compiler, compile=None) if own and not own.compiler.compile else compiler)
     with dynamo.graph_breaks() as reasons:

@@ -41,8 +41,12 @@ def _names_in(code: CodeType) -> Iterator[Any]:
 def may_read_labels(model: nn.Module, tensor: Tensor) -> bool:
     """Returns whether any `forward` names the subclass or one of its own attributes, and so must be given it."""
     own = {type(tensor).__name__, *dir(tensor)} - set(dir(Tensor))
-    codes = {getattr(type(module).forward, "__code__", None) for module in model.modules()}
-    return any(name in own for code in codes if code for name in _names_in(code) if isinstance(name, str))
+    for module in model.modules():
+        code = getattr(type(module).forward, "__code__", None)
+        # A norm's `affine` is the module's attribute, and not the tensor's.
+        if code and any(not hasattr(module, name) for name in own.intersection(_names_in(code))):
+            return True
+    return False
 
 
 def call_unlabelled(call: Callable[..., Any], labelled: list[Tensor], args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from voxfuse._compat.fx import OUTPUT_STRIDES, reorder_for_locality, view_to_reshape, visible_results
+from voxfuse._compat.fx import OUTPUT_STRIDES, fake_tensor_prop, reorder_for_locality, view_to_reshape, visible_results
 from voxfuse._compat.inductor import allow_retained_graph, boxed, report_output_strides
 from voxfuse.config import CompileSettings
 from voxfuse.graph.match.nodes import hint, is_tensor, results_of, value
@@ -51,6 +51,8 @@ class Interpreter:
     def __call__(self, module: GraphModule, inputs: Any, **how: Any) -> Callable[..., Any]:
         graph = module.graph
         view_to_reshape(module)
+        with torch.no_grad():
+            fake_tensor_prop(module, inputs)  # The saved tensors have the strides that the forward graph gave them.
         if how.get("is_backward"):
             allow_retained_graph()
         elif how.get("is_inference"):

@@ -1,6 +1,5 @@
 """What the compiler decided about each convolution, and how to say it."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,7 @@ class Decision:
     """What becomes of the forward pass of one convolution, or of one of its gradients."""
 
     title: str
-    layer: str  # the path of its module within the traced one, or empty
+    layer: str  # It names the module that makes the call, and may be empty.
     flops: int
     fallback: str | None = None  # why PyTorch runs it
     plan: Plan[Any] | None = None
@@ -55,10 +54,10 @@ class Decision:
 
 
 def _layer_of(node: Node) -> str:
-    """Turns Dynamo's `L['module']._modules['down'].blocks[0]` into `down.blocks.0`."""
+    """Returns the module's path if export traced it. Dynamo gives its `id`, which `explain` looks up."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
-    path = re.sub(r"^\w+\['\w+'\]|\._modules|getattr", "", list(stack.values())[-1][0])
-    return ".".join(re.findall(r"\w+", path))
+    key, (path, *_) = list(stack.items())[-1]
+    return str(identity if (identity := key.partition("@")[0]).isdigit() else path)
 
 
 def undecided(title: str, node: Node, convolution: Convolution, input: Node, output: Node) -> Decision:
