@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from math import gcd
+from operator import attrgetter
 
 from voxfuse.ir.dtypes import ELEMENT_BYTES
 from voxfuse.ir.layout import CHANNEL, Layout
@@ -118,7 +119,7 @@ class Tile:
     @cached_property
     def _hash(self) -> int:
         """Tiles are keys of caches in the search's innermost loop, so each is hashed only once."""
-        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+        return hash(_TILE_FIELDS(self))
 
     @cached_property
     def cell_channels(self) -> int:
@@ -233,6 +234,9 @@ class Tile:
         # The taps of im2col read the same lines again, and find them in L1.
         repeats = max(1.0, self.columns.im2col_taps / self.columns.stride)
         return self.entries * channels * element * (1 + SECTOR_BYTES / run) / repeats
+
+
+_TILE_FIELDS = attrgetter(*(field.name for field in fields(Tile)))
 
 
 @lru_cache(maxsize=CACHED_TILES)
