@@ -1,1 +1,1 @@
-"""Workloads, and the checking and timing of them beside PyTorch."""
+"""Defines the benchmark's workloads, checks them, and times them beside PyTorch."""

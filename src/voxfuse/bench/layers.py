@@ -1,4 +1,4 @@
-"""Single layers of segmentation networks, video decoders and video classifiers, pass by pass."""
+"""Defines single layers of segmentation networks, video decoders and video classifiers. Each pass is a workload."""
 
 from dataclasses import dataclass
 from math import prod
@@ -35,7 +35,7 @@ class Layer:
         return PASSES if self.trains else PASSES[:1]
 
     def inputs(self, small: bool) -> list[Tensor]:
-        """The input and the output's gradient."""
+        """Returns the layer's input and the gradient of its output."""
         samples, channels, *size = self.shape
         if small:
             samples, size = 1, [min(n, taps + 2) for n, taps in zip(size, self.convolution.kernel, strict=True)]
@@ -44,7 +44,7 @@ class Layer:
 
 
 class LayerPass(nn.Module):
-    """Calls what autograd would, so that neither side's time holds autograd's."""
+    """The forward pass, dgrad or wgrad of a layer. It is called directly, so that no time includes autograd's own."""
 
     def __init__(self, convolution: Convolution, which: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Whole networks from their own packages, with random weights. They need the `networks` extra."""
+"""Builds whole networks from their own packages, with random weights. They need the `networks` extra."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Decoder(nn.Module):
 
 
 def _nnunet(residual: bool) -> nn.Module:
-    """Not initialised as nnU-Net does: that zeroes each residual block, and would hide it from the check."""
+    """Builds nnU-Net's network without its initialisation, which zeroes each residual block and so hides its errors."""
     from dynamic_network_architectures.architectures.unet import PlainConvUNet, ResidualEncoderUNet
 
     architecture, blocks, decoder_blocks = (
@@ -58,7 +58,7 @@ def _hunyuan() -> nn.Module:
     from diffusers import AutoencoderKLHunyuanVideo
 
     autoencoder = AutoencoderKLHunyuanVideo()
-    autoencoder.use_framewise_decoding = False  # the input is one tile already
+    autoencoder.use_framewise_decoding = False  # The input is a single tile already.
     return Decoder(autoencoder)
 
 

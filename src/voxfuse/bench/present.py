@@ -1,4 +1,4 @@
-"""Results as a table, as JSON and as a chart."""
+"""Presents results as a table, as JSON and as a chart."""
 
 import json
 from collections.abc import Sequence
@@ -55,7 +55,8 @@ def as_json(results: Sequence[Result], device: torch.device) -> str:
 
 
 def plot(results: Sequence[Result], device: torch.device, path: Path) -> None:
-    """Speed-ups, or errors if nothing was timed."""
+    """Draws the speed-ups, or the errors if nothing was timed."""
+    # Imported here because matplotlib is slow to load, and only a chart needs it.
     from matplotlib.figure import Figure
 
     timed = [result for result in results if result.costs]

@@ -1,4 +1,4 @@
-"""Models with the shapes and operations of the 3D-convolution problems in KernelBench, levels 1 and 2."""
+"""Defines models with the shapes and operations of the 3D-convolution problems in KernelBench, levels 1 and 2."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.nn.functional import hardswish
 
 
 class Apply(nn.Module):
-    """A function of a tensor, and of one learnt parameter for each shape."""
+    """A module that calls `function` on its input and on its parameters, of which it has one for each of `shapes`."""
 
     def __init__(self, function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> None:
         super().__init__()
@@ -35,9 +35,9 @@ class AddSecondInput(nn.Module):
 class Problem:
     shape: tuple[int, ...]
     layers: Callable[[], list[nn.Module]]
-    small_size: tuple[int, int, int] = (5, 9, 11)  # that an emulator can run
+    small_size: tuple[int, int, int] = (5, 9, 11)  # The emulator runs a volume of this size.
     second_input: bool = False
-    # For a model whose own output is zero, whatever it computes.
+    # If the model's output is zero whatever it computes, the check uses these layers, which let errors show.
     revealing_layers: Callable[[], list[nn.Module]] | None = None
 
     def model(self, revealing: bool = False) -> nn.Module:

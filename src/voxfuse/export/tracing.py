@@ -8,11 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from voxfuse._compat.eager import OpOverload
+from voxfuse._compat.export import is_composite, is_decided, view_to_reshape
 from voxfuse.config import CompileSettings, LaunchSettings
 from voxfuse.graph.match.aten_ops import unreshaped
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, shape, value
@@ -22,7 +23,7 @@ from voxfuse.graph.report import Decision
 from voxfuse.planner.arch import H100
 from voxfuse.testing.inputs import accepts
 
-# Other operators stay whole: PyTorch runs them, and it has a better kernel for each than for its pieces.
+# These operators are split into pieces that can fuse. PyTorch runs the others, which is faster than their pieces.
 _DECOMPOSED = {
     "_softmax", "_log_softmax", "logsumexp", "native_group_norm", "native_layer_norm", "_fused_rms_norm",
     "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
@@ -31,7 +32,8 @@ _DECOMPOSED = {
     "elu", "gelu", "mish", "softplus", "threshold", "_to_copy", "detach", "t", "transpose", "std", "std_mean",
     "zeros_like", "ones_like", "full_like", "new_full", "new_zeros", "new_ones", "zeros", "ones",
 }  # fmt: skip
-_WHOLE = {"addcmul", "addcdiv", "lerp"}  # their pieces exist only inside Inductor
+# These pointwise operators stay whole, because their pieces exist only inside Inductor.
+_WHOLE = {"addcmul", "addcdiv", "lerp"}
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,17 @@ class Trace:
     program: ExportedProgram
     settings: CompileSettings
     decisions: list[Decision]
-    batch: sympy.Symbol | None  # None if the model takes one batch size only
+    batch: sympy.Symbol | None  # It is None if the model takes only one batch size.
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
     table = {
         op: function
         for op, function in torch.export.default_decompositions().items()
-        if op.has_kernel_for_dispatch_key(composite) and "upsample" not in op.name()
+        if is_composite(op) and "upsample" not in op.name()
     }
     for op, function in decompositions().items():
-        name = op.overloadpacket.__name__ if isinstance(op, torch._ops.OpOverload) else None
+        name = op.overloadpacket.__name__ if isinstance(op, OpOverload) else None
         if name in _DECOMPOSED or (name and name not in _WHOLE and torch.Tag.pointwise in op.tags):
             table[op] = function
     return table
@@ -62,7 +63,7 @@ def _exported(model: nn.Module, inputs: Sequence[Any], batched: Sequence[bool]) 
         if is_batched:
             sizes[tensor] = {0: Dim.AUTO}
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # of PyTorch's, about its own use of pytrees
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns about its own use of pytrees.
         program: ExportedProgram = torch.export.export(model, tuple(inputs), dynamic_shapes=sizes)
         return program.run_decompositions(_decompositions())  # type: ignore[no-any-return]
 
@@ -75,14 +76,14 @@ def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
 def _with_free_batch(model: nn.Module, inputs: Sequence[Any]) -> tuple[ExportedProgram, sympy.Symbol] | None:
     first = next(x for x in inputs if isinstance(x, Tensor))
     batched = [isinstance(x, Tensor) and first.dim() != 4 and x.dim() > 0 and len(x) == len(first) for x in inputs]
-    if any(batched) and len(first) == 1:  # tracing takes a size of 1 for a constant
+    if any(batched) and len(first) == 1:  # Tracing would take a size of 1 for a constant.
         inputs = [torch.cat([x, x]) if is_batched else x for x, is_batched in zip(inputs, batched, strict=True)]
         if not accepts(model, inputs):
             return None
     program = _exported(model, inputs, batched)
     sizes = _symbolic_sizes(program)
     symbols = {symbol for size in sizes for symbol in size.free_symbols}
-    # A guard is a branch on the batch size, or a need for a multiple of something.
+    # Tracing records a guard where the model branches on the batch size, or needs it to be a multiple of something.
     environment = value(next(filter(is_tensor, program.graph.nodes))).fake_mode.shape_env
     if (
         len(symbols) != 1
@@ -94,15 +95,15 @@ def _with_free_batch(model: nn.Module, inputs: Sequence[Any]) -> tuple[ExportedP
 
 
 def _is_guarded(environment: Any, batch: sympy.Symbol) -> bool:
-    """Whether the trace may not hold for some batch size above 1."""
+    """Returns whether the trace may not hold for some batch size above 1."""
     limits = environment.var_to_range[batch]
     guards = [environment.simplify(guard.expr) for guard in environment.guards]
-    undecided = [guard for guard in guards if guard.free_symbols and environment._maybe_evaluate_static(guard) is None]
+    undecided = [guard for guard in guards if guard.free_symbols and not is_decided(environment, guard)]
     return bool(undecided) or limits.lower > 2 or limits.upper < 2**31
 
 
 def _fold_scalar_constants(program: ExportedProgram) -> None:
-    """A literal such as torch.tensor(0.5) would otherwise be copied to the GPU on every call."""
+    """Turns a literal such as torch.tensor(0.5) into a constant, or every call would copy it to the GPU."""
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.CONSTANT_TENSOR and is_literal(spec.target):

@@ -1,1 +1,1 @@
-"""Loads model files, holds results against float64, and times them."""
+"""Loads model files, compares results with float64, and times them."""

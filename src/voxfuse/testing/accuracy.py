@@ -1,4 +1,4 @@
-"""Holds a result against float64, in a way that zeros, stale weights or a skipped norm cannot pass."""
+"""Compares a result with float64, in a way that zeros, stale weights or a skipped norm cannot pass."""
 
 import copy
 from collections.abc import Sequence
@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from voxfuse._compat.eager import tree_leaves, tree_map_only
 from voxfuse.config import allows_tf32
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The relative L2 error allowed to one convolution."""
+    """Returns the relative L2 error that one convolution may have."""
     return {torch.float16: 2e-3, torch.bfloat16: 1e-2}.get(dtype, 1e-3 if allows_tf32() else 1e-5)
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
     for module in model.modules():
-        if isinstance(module, _DropoutNd):
+        if isinstance(module, _DROPOUTS):
             module.eval()
     return model
 
@@ -67,7 +68,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Of a random weighting of the outputs that is the same at every precision. An unused source gets zeros."""
+    """Returns the gradients of a randomly weighted sum of the outputs. An unused source gets zeros.
+
+    The weights are the same at every precision, so that the results can be compared.
+    """
     sources = [tensor for tensor in sources if tensor.requires_grad]
     outputs = [output for output in outputs if output.requires_grad]
     if not outputs:
@@ -78,7 +82,10 @@ def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tens
 
 
 def relative_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    """Over all the tensors together. NaN counts as infinite, and so does any error where the exact result is zero."""
+    """Returns the relative L2 error of all the tensors together.
+
+    NaN counts as an infinite error, and so does any error if the exact result is all zeros.
+    """
     if [result.shape for result in results] != [tensor.shape for tensor in exact]:
         return float("inf")
     gap = size = 0.0
@@ -90,7 +97,7 @@ def relative_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Relative errors against float64."""
+    """The relative errors of our result and of PyTorch's against float64, and the tolerance for their dtype."""
 
     ours: float
     pytorch: float

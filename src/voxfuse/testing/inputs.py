@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from voxfuse._compat.eager import tree_map_only
 
 
 def moved_to(device: torch.device, inputs: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What one call costs on the GPU, and the least that it could."""
+"""Measures what one call costs on the GPU, and estimates the least that it could cost."""
 
 import statistics
 import time
@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from voxfuse._compat.eager import TorchDispatchMode
 from voxfuse.ir.region import Convolution
 
-SETTLING_CALLS = 4  # an optimised model is compiled, timed, recorded, and then replayed
+SETTLING_CALLS = 4  # An optimised model is compiled, timed, recorded and replayed in its first four calls.
 _FLUSH_BYTES = 256 << 20
 _SECONDS_TO_SPEND = 0.1
-_H100_FLOPS_PER_BYTE_OF_ELEMENT = 1.6e15  # 400 TFLOP/s in TF32, 800 in 16 bits
+_H100_FLOPS_PER_BYTE_OF_ELEMENT = 1.6e15  # An H100 does 400 TFLOP/s in TF32, and 800 in 16 bits.
 _H100_BANDWIDTH = 3.0e12
 
 
 @dataclass(frozen=True)
 class Cost:
     milliseconds: float
-    peak_bytes: int  # beyond what was allocated before the call
+    peak_bytes: int  # It leaves out what was allocated before the call.
     first_call_seconds: float
 
 
