@@ -58,6 +58,15 @@ def test_explain_plans_for_an_h100():
     assert "merge pools" in result.stdout
 
 
+def test_explain_plans_for_a_named_gpu(tmp_path):
+    members, inputs = "self.conv = nn.Conv3d(3, 16, 3)", "torch.rand(8, 3, 16, 32, 32)"
+    path = write_model(tmp_path / "model.py", members, "return self.conv(x).relu()", inputs)
+    assert "kernel: mma.sync" in voxfuse("explain", path, "--gpu", "rtx4090").output
+    result = voxfuse("explain", path, "--gpu", "H1000")
+    assert result.exit_code == 2
+    assert "no GPU named 'H1000'. It knows A100" in result.stderr
+
+
 @without_gpu
 def test_export_takes_a_file_from_windows(model, tmp_path):
     source = f"# Größe\n{model.read_text()}\nclass Unused:\n    pass\n\nif __name__ == '__main__':\n    main()\n"
@@ -82,6 +91,7 @@ def test_export_takes_a_file_from_windows(model, tmp_path):
         ("self.norm(self.conv(x))", "x", "no 3D convolution"),
         ("import torch\n", "import torch, absent_package\n", "line 1: ModuleNotFoundError"),
         ("rand(2, 3,", "rand(2, 4,", "channel"),
+        ("def get_inputs", "ModelNew = 1\ndef get_inputs", "already defines ModelNew"),
     ],
 )
 def test_a_bad_model_file_gets_one_line(model, tmp_path, old, new, cause):
@@ -128,3 +138,59 @@ def test_check_judges_any_file(model, tmp_path, old, new, failure):
     result = voxfuse("check", model, candidate)
     assert result.exit_code == (1 if failure else 0), result.output
     assert (f"FAILED {failure}" if failure else "ok     gradients") in result.output
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("first", "precision"), [("nn.Conv3d(1, 16, 1)", "tf32"), ("nn.Conv3d(2, 16, 1)", "fp32")], ids=["stem", "thin"]
+)
+def test_layers_that_are_always_float32_do_not_sway_the_guess(tmp_path, first, precision):
+    members = f"self.layers = nn.Sequential({first}, nn.ReLU(), nn.Conv3d(16, 16, 1))"
+    path = write_model(tmp_path / "model.py", members, "return self.layers(x)", f"torch.rand(2, {first[10]}, 2, 3, 4)")
+    assert f"Precision: {precision}" in voxfuse("export", path, "-o", tmp_path / "new.py").output
+
+
+@without_gpu
+def test_check_emulates_our_own_export(model, tmp_path):
+    model.write_text(model.read_text().replace("rand(2,", "rand(64,"))
+    voxfuse("export", model, "-o", new := tmp_path / "new.py", "--precision", "tf32")
+    result = voxfuse("check", model, new)
+    assert result.exit_code == 0, result.output
+    assert "ran on the emulator, at a batch of 2" in result.output
+
+    new.write_text(new.read_text().replace("Multiply::apply", "Add::apply"))
+    result = voxfuse("check", model, new)
+    assert result.exit_code == 1
+    assert "FAILED values" in result.output
+
+
+def assert_not_checked(result, reason):
+    assert result.exit_code == 3, result.output
+    assert "values: not checked" in result.output
+    assert reason in result.output
+    assert "FAILED" not in result.output
+    assert [line for line in result.output.splitlines() if line.startswith("ok")] in ([], ["ok     parameters"])
+
+
+@without_gpu
+def test_check_says_when_the_emulator_would_take_too_long(tmp_path):
+    members, inputs = "self.conv = nn.Conv3d(32, 32, 3)", "torch.rand(2, 32, 32, 32, 32)"
+    path = write_model(tmp_path / "model.py", members, "return self.conv(x)", inputs)
+    voxfuse("export", path, "-o", tmp_path / "new.py", "--precision", "tf32")
+    assert_not_checked(voxfuse("check", path, tmp_path / "new.py"), "too much work")
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("return self.norm", "assert x.is_cuda; return self.norm", "code for a GPU"),
+        ("return self.norm", "return 0 * x if x.is_cuda else self.norm", "code for a GPU"),
+        ("import torch\n", "import torch, triton.absent\n", "does not load here"),
+        ("return self.norm", "torch.cuda.current_stream(); return self.norm", "needs a GPU"),
+    ],
+)
+def test_check_does_not_judge_gpu_code_without_a_gpu(model, tmp_path, old, new, reason):
+    candidate = tmp_path / "new.py"
+    candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
+    assert_not_checked(voxfuse("check", model, candidate), reason)

@@ -36,9 +36,9 @@ def assert_export_matches(model, inputs, device, folder, *, batches=(), hopper=T
 
     for batch in (len(inputs[0]), *batches):
         resized = varied([torch.cat([x] * batch)[:batch].to(device) for x in inputs])
-        new.steps.clear()
+        new.routines.clear()
         assert_matches_float64(model.to(device), resized, backward=backward, tolerance=3e-5, compiler=as_exported)
-        assert new.steps
+        assert new.routines
     assert "aten.convolution" not in new.source
 
 
@@ -81,7 +81,7 @@ def test_several_layers_inputs_and_results(device, full_float32, tmp_path):
     twin.load_state_dict(model.state_dict())
     x, skip = torch.rand(2, 5, 2, 4, 6, 8)
     ours, exact = twin(x.to(device), skip.to(device), 0.5), model(x.double(), skip.double(), 0.5)
-    assert len(new.steps) >= 3
+    assert len(new.routines) >= 3
     assert ours["rest"][1] is None
     assert relative_error(ours["logits"], exact["logits"]) < 1e-5
     assert relative_error(ours["rest"][0], exact["rest"][0]) < 1e-5
@@ -102,7 +102,7 @@ def test_a_prologue(device, full_float32, tmp_path):
     new = exported(file, device)
     assert [finding for finding in Check(file, new, device).findings() if not finding.passed] == []
     assert "reads through: group_norm, relu, cat, constant_pad_nd" in new.source
-    assert new.steps
+    assert new.routines
 
 
 def test_modes_statistics_and_dropout(device, full_float32, tmp_path):
@@ -123,7 +123,7 @@ def test_modes_statistics_and_dropout(device, full_float32, tmp_path):
         assert relative_error(mine, exact.double()) < 1e-5
 
     assert relative_error(twin.eval()(x.to(device)), model.eval()(x.double())) < 1e-5
-    assert new.steps
+    assert new.routines
 
 
 def test_check_passes_and_other_inputs_are_refused(device, tmp_path):
@@ -132,7 +132,7 @@ def test_check_passes_and_other_inputs_are_refused(device, tmp_path):
     findings = list(Check(file, new, device).findings())
     assert [finding for finding in findings if not finding.passed] == []
     assert len(findings) == 5
-    assert new.steps
+    assert new.routines
 
     twin, x = new.model("ModelNew").to(device), torch.rand(2, 3, 5, 8, 9, device=device)
     torch.testing.assert_close(copy.deepcopy(twin)(x.to(memory_format=torch.channels_last_3d)), twin(x))

@@ -10,13 +10,13 @@ from unittest.mock import create_autospec
 
 import pytest
 import torch
-from exports import EXAMPLES, with_whole_headers, write_model
+from exports import EXAMPLES, write_model
 from support import run_python
 from torch.utils import cpp_extension
 
-from voxfuse.export import standalone
+from voxfuse.export import standalone, writer
 from voxfuse.export.writer import export_text
-from voxfuse.runtime.headers import with_headers
+from voxfuse.runtime.headers import INCLUDE, with_headers
 from voxfuse.testing.model_file import ModelFile
 
 HOPPER, AMPERE = ["-arch=sm_90a", "-DVF_HOPPER"], ["-arch=sm_80"]
@@ -24,7 +24,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
 
 def cuda_of(export):
-    return ast.parse(export.text).body[-1].value.value
+    return ast.parse(export.text).body[-2].value.value
 
 
 def nvcc(source, folder, *flags):
@@ -53,11 +53,15 @@ def test_examples(tmp_path, path):
 
 
 @needs_nvcc
-def test_leaving_out_unused_code_changes_no_instruction(tmp_path):
-    """The emulator's tests run the whole headers."""
+def test_leaving_out_unused_code_changes_no_instruction(tmp_path, monkeypatch):
+    def with_whole_headers(source):
+        return with_headers("".join(match[0] for match in INCLUDE.finditer(source)) + source)
+
     members, forward = "self.conv = nn.Conv3d(3, 8, 3)", "return F.max_pool3d(self.conv(x).softmax(1), 2).sum(4).tanh()"
     file = ModelFile(write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 3, 6, 8, 10)"))
-    sources, codes = [cuda_of(export_text(file, "fp32")), with_headers(cuda_of(with_whole_headers(file, "fp32")))], []
+    sources, codes = [cuda_of(export_text(file, "fp32"))], []
+    monkeypatch.setattr(writer, "with_used_headers", with_whole_headers)
+    sources.append(cuda_of(export_text(file, "fp32")))
     for source in sources:
         nvcc(source, tmp_path, "-ptx", *HOPPER)
         codes.append(re.sub(r"//.*", "", (tmp_path / "output").read_text()))
@@ -73,7 +77,7 @@ def test_leaving_out_unused_code_changes_no_instruction(tmp_path):
     [((9, 0), "compute_90a,code=sm_90a"), ((8, 9), "compute_89,code=sm_89"), ((99, 0), "compute_80,code=compute_80")],
 )
 def test_the_build_that_load_inline_writes(tmp_path, monkeypatch, capability, target):
-    """Up to the call of ninja, since linking needs a CUDA build of PyTorch."""
+    """The build stops before ninja runs, since linking needs a CUDA build of PyTorch."""
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(Path(shutil.which("nvcc")).parents[1]))

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from voxfuse._compat.eager import tree_map_only
 from voxfuse.api.explain import explain
 from voxfuse.bench.workloads import Workload
 from voxfuse.config import emulate
@@ -40,7 +40,7 @@ class Result:
     accuracy: Accuracy
     plan: str = ""
     floor_milliseconds: float | None = None
-    costs: dict[str, timing.Cost] = field(default_factory=dict)  # empty if nothing was timed
+    costs: dict[str, timing.Cost] = field(default_factory=dict)  # It is empty if nothing was timed.
 
     def fastest(self, ours: bool) -> timing.Cost:
         costs = [cost for name, cost in self.costs.items() if name.startswith(OURS) == ours]
@@ -52,7 +52,7 @@ class Result:
 
 
 def inputs_on(device: torch.device, workload: Workload) -> list[Any]:
-    """Small ones for the emulator. A CPU would take seconds to draw the large ones."""
+    """Draws the inputs on the device, since a CPU needs seconds for large ones. The emulator gets small ones."""
     with device:
         return moved_to(device, workload.inputs(device.type == "cpu"))
 
@@ -61,16 +61,20 @@ def _in_layout(model: nn.Module, inputs: list[Any], layout: torch.memory_format)
     def convert(tensor: Tensor) -> Tensor:
         return tensor.to(memory_format=layout) if tensor.dim() == 5 else tensor
 
-    return copy.deepcopy(model)._apply(convert), tree_map_only(Tensor, convert, inputs)
+    twin = copy.deepcopy(model)
+    # `Module.to` would refuse a 3D memory format for a model that also has 4D parameters.
+    for tensor in (*twin.parameters(), *twin.buffers()):
+        tensor.data = convert(tensor.data)
+    return twin, tree_map_only(Tensor, convert, inputs)
 
 
 def cudnn(autotune: bool) -> AbstractContextManager[None]:
-    """A thread keeps cuDNN's first choice for each shape, autotuned or not."""
+    """Turns cuDNN's autotuning on or off. Each thread keeps its first algorithm for a shape, whatever is set later."""
     return torch.backends.cudnn.flags(enabled=True, benchmark=autotune, allow_tf32=torch.backends.cudnn.allow_tf32)
 
 
 def _run(workload: Workload, model: nn.Module, inputs: list[Any], exact: bool = False) -> list[list[Tensor]]:
-    """The outputs, and for training also the gradients."""
+    """Returns the outputs, and for a workload that trains also the gradients."""
     with torch.set_grad_enabled(workload.trains):
         with nullcontext() if exact else workload.autocast(tensors_in(inputs)[0].device):
             outputs = tensors_in(model(*inputs))
@@ -79,7 +83,7 @@ def _run(workload: Workload, model: nn.Module, inputs: list[Any], exact: bool = 
 
 @dataclass(frozen=True)
 class Contestant:
-    """One way to run a workload."""
+    """One way to run a workload, such as eager PyTorch or voxfuse, in one memory layout."""
 
     name: str
     layout: torch.memory_format
@@ -101,7 +105,10 @@ class Contestant:
 
 
 def contestants(workload: Workload) -> list[Contestant]:
-    """A lone layer's layout is its user's choice. A model is taken as it comes."""
+    """Lists the ways to run a workload. PyTorch runs in both layouts.
+
+    voxfuse runs a single layer in both too, but a model only as it comes, since `optimize` chooses the layouts inside.
+    """
     found, is_model = [Contestant(EAGER, torch.preserve_format)], not workload.is_layer
     for suffix, layout in _LAYOUTS.items():
         found += [Contestant("autotuned" + suffix, layout)]
@@ -113,7 +120,10 @@ def contestants(workload: Workload) -> list[Contestant]:
 def check(
     workload: Workload, model: nn.Module, inputs: list[Any], ours: Iterable[tuple[nn.Module, list[Any]]]
 ) -> Accuracy:
-    """The worst of the outputs and the gradients, of any of our twins of the model, in any of its first calls."""
+    """Returns the worst accuracy among the outputs and gradients of `ours`, the accelerated copies of the model.
+
+    Each is called several times on a GPU, because later calls are replayed as a CUDA graph.
+    """
     with workload.blamed():
         theirs, found = _run(workload, copy.deepcopy(model), inputs), []
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -157,7 +167,12 @@ def _time(
 
 
 def measure(workload: Workload, device: torch.device, report: Callable[[str], None]) -> Result:
-    """A wrong result is not timed. On a CPU nothing is: small sizes run on the emulator."""
+    """Checks a workload, and times it if it is right. Without a GPU it checks small sizes on the emulator."""
+    with workload.running():
+        return _measure(workload, device, report)
+
+
+def _measure(workload: Workload, device: torch.device, report: Callable[[str], None]) -> Result:
     report("checking")
     torch.manual_seed(0)
     torch.compiler.reset()

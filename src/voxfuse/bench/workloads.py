@@ -25,12 +25,14 @@ _SMALL_SHAPE = {0: 2, 2: 8, 3: 12, 4: 12}
 class Workload:
     name: str
     model: Callable[[], nn.Module]
-    inputs: Callable[[bool], list[Any]]  # small ones, if asked
+    inputs: Callable[[bool], list[Any]]  # Its argument asks for inputs that are small enough to emulate.
     checked_model: Callable[[], nn.Module] | None = None
     is_layer: bool = False
     trains: bool = False
     exact_dtype: torch.dtype = torch.float64
-    blamed: Callable[[], AbstractContextManager[None]] = nullcontext  # for errors of the stock model
+    # For a model file, these are the ModelFile's methods of the same names.
+    running: Callable[[], AbstractContextManager[None]] = nullcontext
+    blamed: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def accelerated(self, model: nn.Module) -> nn.Module:
         return on_voxfuse(model) if self.is_layer else optimize(model)
@@ -52,10 +54,10 @@ def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
 
 def file_workload(file: ModelFile) -> Workload:
     def inputs(small: bool) -> list[Any]:
-        with torch.device("cpu"):  # as the file's author ran it
+        with torch.device("cpu"):  # The file's author expects the usual default device.
             return shrunk(file.model(), file.inputs()) if small else file.inputs()
 
-    return Workload(file.path.name, file.model, inputs, blamed=file.blamed)
+    return Workload(file.path.name, file.model, inputs, running=file.running, blamed=file.blamed)
 
 
 def _network_workload(name: str, network: Network) -> Workload:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,9 @@ import voxfuse
 from voxfuse.bench import present
 from voxfuse.bench.measure import measure
 from voxfuse.bench.workloads import find_workloads
+from voxfuse.config import gpu_named
 from voxfuse.testing.check import Check
+from voxfuse.testing.check_on_cpu import findings_on_cpu
 from voxfuse.testing.inputs import moved_to
 from voxfuse.testing.model_file import ModelFile, UsageError
 
@@ -44,7 +47,7 @@ def _device() -> torch.device:
 
 
 def _require_writable(path: Path | None) -> None:
-    """Before the work, which can take minutes."""
+    """Refuses an output path before the work starts, since the work can take minutes."""
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
 
@@ -68,9 +71,12 @@ def bench(
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(workloads))
+
+        def show(name: str, activity: str) -> None:
+            progress.update(task, description=f"{name}: {activity}")
+
         for workload in workloads:
-            name = workload.name
-            results.append(measure(workload, device, lambda step: progress.update(task, description=f"{name}: {step}")))  # noqa: B023
+            results.append(measure(workload, device, partial(show, workload.name)))
             progress.advance(task)
             if json:
                 json.write_text(present.as_json(results, device), encoding="utf-8")
@@ -90,13 +96,23 @@ def bench(
 
 @app.command()
 @_one_line_errors()
-def explain(model: ModelPath) -> None:
+def explain(
+    model: ModelPath,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Plan for this GPU, such as A100 or RTX4090.")] = None,
+) -> None:
     """Show the kernels that a model's forward pass gets, and what stays with PyTorch."""
+    if gpu is not None:
+        try:
+            gpu_named(gpu)
+        except ValueError as error:
+            raise UsageError(f"--gpu: {error}") from error
     file, device = ModelFile(model), _device()
     module, inputs = file.model().to(device), moved_to(device, file.inputs())
     with torch.no_grad(), file.blamed():
-        explanation = voxfuse.explain(module, *inputs, gpu="H100" if device.type == "cpu" else None)
-    if device.type == "cpu":
+        explanation = voxfuse.explain(module, *inputs, gpu=gpu or ("H100" if device.type == "cpu" else None))
+    if gpu:
+        typer.echo(f"Planned for {gpu}:")
+    elif device.type == "cpu":
         typer.echo("There is no GPU, so PyTorch would run this model here. On an H100:")
     typer.echo(explanation)
 
@@ -112,7 +128,7 @@ class Precision(str, Enum):
 def export(
     model: ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
-    precision: Annotated[Precision, typer.Option(help="Of float32 convolutions.")] = Precision.auto,
+    precision: Annotated[Precision, typer.Option(help="The precision of float32 convolutions.")] = Precision.auto,
 ) -> None:
     """Write the model as one file with class ModelNew and inline CUDA. Needs no GPU."""
     # Imported here because Inductor takes seconds to load.
@@ -130,24 +146,29 @@ def export(
     else:
         exported, reason = guess_export(file)
         reason += ". There is no GPU to compare on"
-    # By rename, so that a failure leaves an earlier file whole.
-    partial = output.with_name(output.name + ".partial")
-    partial.write_text(exported.text, encoding="utf-8")
-    partial.replace(output)
+    # The file appears by a rename, so that a failure leaves an earlier file whole.
+    unfinished = output.with_name(output.name + ".partial")
+    unfinished.write_text(exported.text, encoding="utf-8")
+    unfinished.replace(output)
     typer.echo(f"Wrote {output}. Precision: {reason}.")
+    if exported.siblings:
+        typer.echo(f"It imports {', '.join(exported.siblings)} from the model's folder. Keep them importable.")
 
 
 @app.command()
 @_one_line_errors()
 def check(model: ModelPath, model_new: Annotated[Path, typer.Argument(help="A file that defines ModelNew.")]) -> None:
     """Judge a ModelNew file against its model: shapes, values, gradients, inputs, then the time."""
-    device, passed = _device(), True
-    judge = Check(ModelFile(model), ModelFile(model_new), device)
-    for finding in judge.findings():
-        typer.echo(
-            f"{'ok' if finding.passed else 'FAILED':7}{finding.title}{': ' * bool(finding.detail)}{finding.detail}"
-        )
-        passed &= finding.passed
-    if passed:
-        typer.echo(f"time: {judge.timed()}" if device.type == "cuda" else "There is no GPU, so nothing was timed.")
-    raise typer.Exit(not passed)
+    reference, device, verdicts = ModelFile(model), _device(), set()
+    judge = (
+        Check(reference, ModelFile(model_new, reference.siblings.folders), device) if device.type == "cuda" else None
+    )
+    for finding in judge.findings() if judge else findings_on_cpu(reference, model_new):
+        typer.echo(finding)
+        verdicts.add(finding.passed)
+    if False in verdicts:
+        raise typer.Exit(1)
+    if None in verdicts:
+        typer.echo("Nothing was found wrong, but the check is incomplete. Run it on a GPU.")
+        raise typer.Exit(3)
+    typer.echo(f"time: {judge.timed()}" if judge else "There is no GPU, so nothing was timed.")

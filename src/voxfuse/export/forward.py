@@ -1,5 +1,7 @@
 """Writes a traced graph as the body of a Python function. Every tensor in it is dense and in the default layout."""
 
+import ast
+import json
 import keyword
 import operator
 import re
@@ -17,7 +19,7 @@ from torch.fx import Node
 from voxfuse import ops
 from voxfuse.codegen.arguments import call_order
 from voxfuse.config import DTYPE_NAMES
-from voxfuse.export import steps
+from voxfuse.export import routines
 from voxfuse.export.loops import Loop, can_compute
 from voxfuse.export.sizes import scalar_text, shape_text, size_at, size_text
 from voxfuse.export.tracing import Trace, is_literal
@@ -29,11 +31,11 @@ from voxfuse.ir.region import DEFAULT_ORDER, read_region, triple
 from voxfuse.testing.model_file import UsageError
 
 _INDEX_LIMIT = 2**31
-_PLACEHOLDER = "STEP_NAME"
+_PLACEHOLDER = "ROUTINE_NAME"
 
 
-class StepTable:
-    """The C++ of every step in the file. Modes share the steps that they have in common."""
+class RoutineTable:
+    """The C++ of every routine in the file, by number. The model's modes share those that they have in common."""
 
     def __init__(self) -> None:
         self._sources: list[str] = []
@@ -44,16 +46,22 @@ class StepTable:
         return self._sources.index(source)
 
     def source(self) -> str:
-        names = [f"step{index}" for index in range(len(self._sources))]
+        names = [f"routine{index}" for index in range(len(self._sources))]
         named = [source.replace(_PLACEHOLDER, name) for source, name in zip(self._sources, names, strict=True)]
-        return "\n".join([*named, steps.dispatcher(names), ""])
+        return "\n".join([*named, routines.dispatcher(names), ""])
 
 
 def _attribute(path: str) -> str:
     text = "model"
     for part in path.split("."):
-        text = f"{text}.{part}" if part.isidentifier() and not keyword.iskeyword(part) else f'getattr({text}, "{part}")'
+        text = f"{text}.{part}" if part.isidentifier() and not keyword.iskeyword(part) else f"getattr({text}, {part!r})"
     return text
+
+
+def _temporaries_in(line: str) -> list[str]:
+    """The line is parsed because it also names the user's attributes and arguments, which may look the same."""
+    variables = [node.id for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Name)]
+    return [name for name in variables if re.fullmatch(r"t\d+", name)]
 
 
 def _dense_layout(node: Node) -> Layout:
@@ -61,9 +69,9 @@ def _dense_layout(node: Node) -> Layout:
 
 
 class Forward:
-    """`lines` take `model` and `inputs`, and return the tensors among the model's results."""
+    """The fused forward pass of one trace. Its `lines` read `model` and `inputs`, and return the result's tensors."""
 
-    def __init__(self, trace: Trace, input_names: Sequence[str], table: StepTable) -> None:
+    def __init__(self, trace: Trace, input_names: Sequence[str], table: RoutineTable) -> None:
         self._program, self._settings, self._table = trace.program, trace.settings, table
         self._names: dict[Node, str] = {}
         self._temporaries = (f"t{number}" for number in count())
@@ -75,7 +83,7 @@ class Forward:
             raise UsageError("export takes tensors and plain values as inputs, not lists or dicts of them")
         self._read_inputs(inputs, input_names, is_batch_free=trace.batch is not None)
 
-        # In the graph's order, so that random numbers are drawn in the model's.
+        # Random operations come first and in the graph's order, so that they draw the same numbers as the model's.
         for node in filter(is_random, graph.nodes):
             self._tensor(node)
         results = [
@@ -99,14 +107,14 @@ class Forward:
     def _read_inputs(self, inputs: list[Node], names: Sequence[str], is_batch_free: bool) -> None:
         first = next(index for index, node in enumerate(inputs) if is_tensor(node))
         example = hint(shape(inputs[first])[0])
-        # Kernels use 32-bit offsets wherever the example allows them.
+        # Kernels use 32-bit offsets if the example inputs allow it, which puts a limit on the batch size.
         self._is_large = self._largest_tensor(example) >= _INDEX_LIMIT
         most = max(example, bisect_left(range(_INDEX_LIMIT), _INDEX_LIMIT, key=self._largest_tensor) - 1)
         self.batches = (1, most) if is_batch_free else (example, example)
         self.lines += [
             f"batch = _batch_of(inputs[{first}], {self.batches[0]}, {self.batches[1]})",
             f"device = inputs[{first}].device",
-            "run = _extension(device).run",
+            "run = _runtime._extension(device).run",
         ]
         for index, (node, name) in enumerate(zip(inputs, names, strict=True)):
             if is_tensor(node):
@@ -120,7 +128,9 @@ class Forward:
         return name
 
     def _checked(self, node: Node, title: str, expression: str) -> str:
-        return self._assign(f'_dense("{title}", {expression}, {shape_text(shape(node))}, {value(node).dtype}, device)')
+        return self._assign(
+            f"_dense({json.dumps(title)}, {expression}, {shape_text(shape(node))}, {value(node).dtype}, device)"
+        )
 
     def _allocate(self, sizes: str, dtype: object) -> str:
         return self._assign(f"torch.empty({sizes}, dtype={dtype}, device=device)")
@@ -133,13 +143,13 @@ class Forward:
         if is_literal(target):
             values = self._argument(self._program.constants[target].tolist())
             return self._assign(f"torch.tensor({values}, dtype={value(node).dtype}, device=device)")
-        # `to` leaves a plain attribute behind when it moves the model.
+        # `Module.to` moves parameters and buffers only, so a tensor in a plain attribute may still be on the CPU.
         return self._checked(
             node, target, _attribute(target) + ".to(device)" * (spec.kind == InputKind.CONSTANT_TENSOR)
         )
 
     def _memory(self, node: Node) -> str:
-        """For a kernel, which needs only the address."""
+        """Returns a variable that holds the node's elements in any shape, since a kernel needs only their address."""
         base = unreshaped(node)
         return self._tensor(base if base in self._names or not can_compute(base) else node)
 
@@ -161,7 +171,7 @@ class Forward:
         if is_float(node) and can_compute(node) and hint(product(shape(node))):
             loop = Loop(node, self._names, self._tensor)
             tensors = [*map(self._tensor, loop.tensors), self._allocate(shape_text(shape(node)), value(node).dtype)]
-            self._run(steps.loop_step(_PLACEHOLDER, node, loop, self._is_large), tensors)
+            self._run(routines.loop_routine(_PLACEHOLDER, node, loop, self._is_large), tensors)
             return tensors[-1]
         expression = self._stock(node)
         if not is_tensor(node):
@@ -179,14 +189,14 @@ class Forward:
         allow_tf32 = self._settings.launch.allow_tf32
         problem = RegionProblem(region, input, tuple(map(_dense_layout, operands)), triple(size), allow_tf32)
         samples = size_text(shape(tensors[0])[0])
-        step = steps.region_step(_PLACEHOLDER, problem, _dense_layout(weight), samples)
+        routine = routines.region_routine(_PLACEHOLDER, problem, _dense_layout(weight), samples)
 
         sources, weights, others = ([*map(self._memory, nodes)] for nodes in (inputs, [weight], operands))
         self.lines.append(f"# {region.convolution}")
-        fixed, growing = step.workspace_bytes
+        fixed, growing = routine.workspace_bytes
         workspace = self._allocate(f"{fixed}" + f" + {growing} * {samples}" * bool(growing), torch.uint8)
         outputs = [self._allocate(shape_text(output.shape), output.dtype) for output in value(node)]
-        self._run(step.source, [workspace, *call_order(sources, weights[0], others, outputs)])
+        self._run(routine.source, [workspace, *call_order(sources, weights[0], others, outputs)])
         self._names.update({user: outputs[user.args[1]] for user in node.users})  # type: ignore[index]
 
     def _argument(self, argument: Any) -> str:
@@ -215,7 +225,8 @@ class Forward:
         return f"torch.ops.{node.target}({', '.join([*arguments, *map('='.join, keywords.items())])})"
 
     def _free_temporaries(self) -> None:
-        last_uses = {name: index for index, line in enumerate(self.lines) for name in re.findall(r"\bt\d+\b", line)}
+        """Deletes each tensor after its last use, so that the allocator can reuse its memory."""
+        last_uses = {name: index for index, line in enumerate(self.lines) for name in _temporaries_in(line)}
         for index in reversed(range(len(self.lines) - 2)):
             if dead := [name for name, last in last_uses.items() if last == index]:
                 self.lines.insert(index + 1, f"del {', '.join(dead)}")

@@ -1,4 +1,4 @@
-"""Writes one tensor of the graph as a kernel that computes each element from the tensors already in memory.
+"""Writes one tensor of the graph as a kernel that computes each element from materialised tensors.
 
 This stands in for Inductor, which an exported file does not have.
 """
@@ -29,14 +29,14 @@ from voxfuse.graph.simplify.canonicalize import axis_groups
 
 Index = tuple[str, ...]
 _WARP = 32
-_TRIVIAL_WORK = 2**20  # elements that cost less to compute again than a launch does
-_LONGEST_REDUCTION = 2**16  # beyond it, one warp for each result would leave the GPU idle
+_TRIVIAL_WORK = 2**20  # Recomputing this many elements costs less than a launch does.
+_LONGEST_REDUCTION = 2**16  # Beyond this length, one warp for each result would leave the GPU idle.
 _EXACT_INTEGERS = 2**24
 _MOVES = (aten.expand, aten.permute, aten.slice, aten.select)
 
 
 def _is_position(node: Node) -> bool:
-    """Integers made from a range and small constants, which a float holds exactly."""
+    """Returns whether the node makes integers from a range and small constants. A float holds those exactly."""
     if packet(node) is prims.iota:
         return type(node.args[0]) is int and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
     numbers_fit = all(abs(n) < _EXACT_INTEGERS**0.5 for n in node.args if isinstance(n, int))
@@ -50,7 +50,7 @@ def _count(call: Reduction | Pool) -> int:
 
 
 def can_compute(node: Node) -> bool:
-    """Whether a loop can compute this node from its inputs."""
+    """Returns whether a loop can compute this node from its inputs."""
     if not is_tensor(node):
         return False
     if call := read_pool(node) or read_reduction(node):
@@ -71,13 +71,13 @@ def can_compute(node: Node) -> bool:
 
 @dataclass
 class _Scope:
-    runs: int  # how often its code runs in the whole kernel
+    runs: int  # The scope's code runs this many times in the whole kernel.
     known: dict[tuple[Node, Index], str] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
 
 def _bare(expression: str) -> str:
-    """Index arithmetic comes in one pair of brackets."""
+    """Removes the one pair of brackets that index arithmetic comes in."""
     return expression.removeprefix("(").removesuffix(")")
 
 
@@ -95,7 +95,7 @@ def _reshaped(index: Index, after: Sequence[int], before: Sequence[int]) -> Inde
 
 
 def _moved(node: Node, index: Index) -> Index:
-    """Where an element of a view lies in the tensor beneath it."""
+    """Returns the index that an element of a view has in the tensor beneath the view."""
     arguments, before = named_arguments(node), shape(node.args[0])  # type: ignore[arg-type]
     if is_reshape(node):
         return _reshaped(index, shape(node), before)
@@ -112,7 +112,10 @@ def _moved(node: Node, index: Index) -> Index:
 
 
 class Loop:
-    """`store` puts a node in memory, by a step of its own. `tensors` are those that this one reads."""
+    """The C++ `body` that computes one element of `root`, and the `tensors` that it reads.
+
+    `stored` holds the nodes that are materialised already, and `store` materialises another by a routine of its own.
+    """
 
     def __init__(self, root: Node, stored: Container[Node], store: Callable[[Node], object]) -> None:
         self._stored, self._store, self._names = stored, store, count()

@@ -14,35 +14,42 @@ from voxfuse.testing.inputs import moved_to
 from voxfuse.testing.model_file import ModelFile
 
 _AGREEMENT = 1e-4
-_THIN = 8  # input channels of a group, up to which cuDNN tends to keep off the tensor cores
+# Up to this many input channels in a group, cuDNN tends to compute in float32 and not on the tensor cores.
+_THIN = 8
 
 
 def guess_export(file: ModelFile) -> tuple[Export, str]:
+    """Returns the export whose precision cuDNN is likely to use, and the reason for the choice."""
     export = export_text(file, "tf32")
     problems = [decision.problem for decision in export.decisions if isinstance(decision.problem, RegionProblem)]
-    if all(problem.region.convolution.group_inputs > _THIN for problem in problems):
+    # The other convolutions have float32 accuracy at either precision, so they have no say.
+    rounded = [problem.region.convolution for problem in problems if problem.tf32_parts == 1]
+    if not rounded:
+        return export_text(file, "fp32"), "fp32, which each of these convolutions has at either precision"
+    if all(convolution.group_inputs > _THIN for convolution in rounded):
         return export, f"tf32, which cuDNN tends to use above {_THIN} input channels"
     return export_text(file, "fp32"), f"fp32, which cuDNN tends to use up to {_THIN} input channels"
 
 
 @torch.no_grad()
 def measured_export(file: ModelFile, device: torch.device) -> tuple[Export, str]:
-    """The faster one that agrees with the eager model, or else the closer one."""
+    """Runs both exports. Returns the faster one that agrees with the eager model, or else the closer one, and why."""
     model, inputs = without_dropout(file.model().to(device)), moved_to(device, file.inputs())
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    expected, trials = tensors_in(model(*inputs)), []
+    with file.blamed():
+        expected, trials = tensors_in(model(*inputs)), []
     for precision in PRECISIONS:
         export = export_text(file, precision)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"{precision}.py"
             path.write_text(export.text, encoding="utf-8")
-            exported = ModelFile(path)
+            exported = ModelFile(path, file.siblings.folders)
         ours = without_dropout(exported.model("ModelNew").to(device))
         ours.load_state_dict(state)
         with exported.blamed():
             pairs = zip(tensors_in(ours(*inputs)), expected, strict=True)
+            milliseconds = timing.cost_of(partial(ours, *inputs)).milliseconds
         gap = max(((a - b).abs() / (1 + b.abs())).nan_to_num(torch.inf).max().item() for a, b in pairs)
-        milliseconds = timing.cost_of(partial(ours, *inputs)).milliseconds
         trials.append((max(gap, _AGREEMENT), milliseconds, precision, export))
     gap, milliseconds, precision, export = min(trials)
     if gap > _AGREEMENT:

@@ -1,4 +1,4 @@
-"""Leaves out of the kernel headers every definition that a file's steps do not use."""
+"""Leaves out of the kernel headers every definition that a file's routines do not use."""
 
 import re
 from collections import Counter
@@ -35,12 +35,12 @@ def _words(text: str) -> Counter[str]:
 
 
 def with_used_headers(source: str) -> str:
-    """Includes are moved to the top, out of any #ifdef."""
+    """Returns the source with the used parts of its headers at the top, outside any #ifdef that included them."""
     body = INCLUDE.sub("", source)
     headers = with_headers("".join(match[0] for match in INCLUDE.finditer(source)))
     widths = set(re.findall(r"wgmma 64x(\d+)", body))
     headers = _WIDTHS.sub(lambda match: " ".join([match[1], *(f"X({width})" for width in sorted(widths))]), headers)
-    # The preprocessor pastes these names together.
+    # The preprocessor builds these names from pieces, so no search for words would find their uses.
     pasted = " ".join(f"VF_COLUMNS_{width} VF_COMMA_VF_NAMES VF_COMMA_VF_VALUES" for width in widths)
 
     named = [

@@ -1,4 +1,4 @@
-"""Sizes and index arithmetic as text that Python and C++ read alike. The batch size is called `batch`."""
+"""Writes sizes and index arithmetic as text that Python and C++ read alike. The batch size is called `batch`."""
 
 import operator
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def shape_text(sizes: Sequence[int]) -> str:
 
 
 def scalar_text(scalar: Any) -> str:
-    """Of a number, or of a node that computes one from the batch size."""
+    """Writes a number, or the formula of a node that computes one from the batch size."""
     if not isinstance(scalar, Node):
         return repr(scalar)
     if scalar.target in _SCALAR_FORMS:
@@ -57,7 +57,7 @@ def scalar_text(scalar: Any) -> str:
 
 
 def flattened(index: Sequence[str], sizes: Sequence[int]) -> str:
-    """The offset of an element in a dense tensor."""
+    """Writes the offset of an element in a dense tensor."""
     strides = [size_text(product(sizes[axis + 1 :])) for axis in range(len(sizes))]
     kept = [
         (i, stride) for i, stride, size in zip(index, strides, sizes, strict=True) if i != "0" and not same(size, 1)
@@ -70,7 +70,7 @@ def unflattened(offset: str, sizes: Sequence[int]) -> list[str]:
     index = []
     for axis, size in enumerate(sizes):
         stride, is_outermost = product(sizes[axis + 1 :]), same(product(sizes[:axis]), 1)
-        steps = "" if same(stride, 1) else f" / {size_text(stride)}"
-        steps += "" if is_outermost else f" % {size_text(size)}"
-        index.append("0" if same(size, 1) or offset == "0" else f"({offset}{steps})" if steps else offset)
+        arithmetic = "" if same(stride, 1) else f" / {size_text(stride)}"
+        arithmetic += "" if is_outermost else f" % {size_text(size)}"
+        index.append("0" if same(size, 1) or offset == "0" else f"({offset}{arithmetic})" if arithmetic else offset)
     return index

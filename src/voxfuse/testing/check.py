@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from voxfuse._compat.eager import tree_map_only
+from voxfuse.config import allows_tf32
 from voxfuse.testing import timing
 from voxfuse.testing.accuracy import (
     Accuracy,
@@ -22,17 +24,27 @@ from voxfuse.testing.accuracy import (
     widened,
     without_dropout,
 )
+from voxfuse.testing.emulated_export import Tf32Rounding
 from voxfuse.testing.inputs import moved_to
 from voxfuse.testing.model_file import ModelFile, UsageError
 
 _TRIALS = 3
+TITLES = ("parameters", "shapes", "values", "inputs left unchanged", "gradients")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. `passed` is None if the check could not be made, and `detail` then says why."""
+
     title: str
-    passed: bool
+    passed: bool | None
     detail: str = ""
+    error: UsageError | None = None  # It is set if the check failed because a file raised an exception.
+
+    def __str__(self) -> str:
+        if self.passed is None:
+            return f"{'':7}{self.title}: not checked{', ' * bool(self.detail)}{self.detail}"
+        return f"{'ok' if self.passed else 'FAILED':7}{self.title}{': ' * bool(self.detail)}{self.detail}"
 
 
 def _described(tensors: Sequence[Tensor]) -> str:
@@ -47,8 +59,15 @@ def _copied(inputs: list[Any], requires_grad: bool = False) -> list[Any]:
 
 
 class Check:
+    """The checks of one candidate.
+
+    For the emulator, `inputs` may be replaced to draw a smaller batch, and `rounds_to_tf32` makes Model round its
+    operands as it would on a GPU.
+    """
+
     def __init__(self, reference: ModelFile, candidate: ModelFile, device: torch.device) -> None:
         self._reference, self._candidate, self._device = reference, candidate, device
+        self.inputs, self.rounds_to_tf32 = reference.inputs, False
         candidate.defined("ModelNew")
         arguments = reference.init_inputs()
         torch.manual_seed(0)
@@ -57,15 +76,15 @@ class Check:
         self._new = candidate.model("ModelNew", arguments).to(device)
 
     def _fresh_inputs(self) -> list[Any]:
-        """Both models also get the same new parameters."""
+        """Returns new inputs, and gives both models the same new parameters."""
         self._new.load_state_dict(randomise(self._model).state_dict())
         without_dropout(self._new)
-        return varied(moved_to(self._device, self._reference.inputs()))
+        return varied(moved_to(self._device, self.inputs()))
 
-    def _results(self, model: nn.Module, inputs: list[Any], backward: bool) -> list[Tensor]:
+    def _run(self, model: nn.Module, inputs: list[Any], backward: bool) -> list[Tensor]:
         file = self._candidate if model is self._new else self._reference
         with file.blamed(), torch.set_grad_enabled(backward):
-            # Copies, since a model may change its input in place and autograd forbids that on a leaf.
+            # The model gets copies, since it may change an input in place and autograd forbids that on a leaf.
             outputs = tensors_in(model(*(tree_map_only(Tensor, torch.clone, inputs) if backward else inputs)))
             if not backward:
                 return outputs
@@ -74,9 +93,10 @@ class Check:
             return gradients([*tensors_in(inputs), *parameters], outputs)
 
     def _accuracy(self, found: list[Tensor], theirs: list[Tensor], inputs: list[Any], backward: bool) -> Accuracy:
-        exact = self._results(*widened(self._model, _copied(inputs, backward)), backward)
+        exact = self._run(*widened(self._model, _copied(inputs, backward)), backward)
         allowed = tolerance(theirs[0].dtype)
-        # Each tensor alone, or a large one would hide the rest. The gradient of a bias before a norm is all rounding.
+        # Each tensor is also judged alone, or a large one would hide the rest. That leaves out any that PyTorch itself
+        # gets wrong, such as the gradient of a bias before a norm, which is nothing but rounding errors.
         each = [
             Accuracy(relative_error([ours], [wanted]), relative_error([pytorch], [wanted]), allowed)
             for ours, pytorch, wanted in zip(found, theirs, exact, strict=False)
@@ -88,9 +108,10 @@ class Check:
         accuracies, is_unchanged = [], True
         for trial in range(_TRIALS):
             inputs = self._fresh_inputs()
-            given, changed_by_model = _copied(inputs), _copied(inputs)
-            found = self._results(self._new, given, backward=False)
-            theirs = self._results(copy.deepcopy(self._model), changed_by_model, backward=False)
+            given, changed_by_model, twin = _copied(inputs), _copied(inputs), copy.deepcopy(self._model)
+            found = self._run(self._new, given, backward=False)
+            with Tf32Rounding() if self.rounds_to_tf32 and allows_tf32() else nullcontext():
+                theirs = self._run(twin, changed_by_model, backward=False)
             if _described(found) != _described(theirs):
                 yield Finding("shapes", False, f"{_described(found)}, where Model gives {_described(theirs)}")
                 return
@@ -105,12 +126,12 @@ class Check:
 
     def _backward(self) -> Iterator[Finding]:
         inputs = self._fresh_inputs()
-        found = self._results(self._new, _copied(inputs, True), backward=True)
-        theirs = self._results(copy.deepcopy(self._model), _copied(inputs, True), backward=True)
+        found = self._run(self._new, _copied(inputs, True), backward=True)
+        theirs = self._run(copy.deepcopy(self._model), _copied(inputs, True), backward=True)
         accuracy = self._accuracy(found, theirs, inputs, backward=True)
         yield Finding("gradients", accuracy.passed, str(accuracy))
 
-    def _state(self) -> Finding:
+    def parameters(self) -> Finding:
         ours, theirs = ({(k, v.shape) for k, v in m.state_dict().items()} for m in (self._new, self._model))
         if differing := sorted({name for name, _ in ours ^ theirs}):
             return Finding("parameters", False, f"names or shapes differ: {', '.join(differing)}")
@@ -119,17 +140,24 @@ class Check:
             return Finding("parameters", False, f"the same seed gives other values: {', '.join(differing)}")
         return Finding("parameters", True)
 
-    def findings(self) -> Iterator[Finding]:
-        yield (state := self._state())
-        for title, part in (("values", self._forward), ("gradients", self._backward)) if state.passed else ():
+    def results(self) -> Iterator[Finding]:
+        """Makes the checks that run the models. They need both models to have the same parameters."""
+        for title, part in (("values", self._forward), ("gradients", self._backward)):
             try:
                 yield from part()
             except UsageError as error:
-                yield Finding(title, False, str(error))
+                yield Finding(title, False, str(error), error)
+
+    def findings(self) -> Iterator[Finding]:
+        yield (parameters := self.parameters())
+        if parameters.passed:
+            yield from self.results()
 
     @torch.no_grad()
     def timed(self) -> str:
         inputs = moved_to(self._device, self._reference.inputs())
-        models = self._model.train(), self._new.train()
-        eager, ours = (timing.cost_of(partial(model, *inputs)).milliseconds for model in models)
+        with self._reference.blamed():
+            eager = timing.cost_of(partial(self._model.train(), *inputs)).milliseconds
+        with self._candidate.blamed():
+            ours = timing.cost_of(partial(self._new.train(), *inputs)).milliseconds
         return f"{ours:.3g} ms against eager's {eager:.3g} ms: {eager / ours:.2f}x"

@@ -1,4 +1,4 @@
-// The host's side of a step: its launches go to one stream, and the first failure is kept.
+// A Queue launches a routine's kernels on one stream, and keeps the first failure for the caller to report.
 #pragma once
 #include "../common/base.cuh"
 

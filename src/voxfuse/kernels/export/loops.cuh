@@ -1,4 +1,4 @@
-// Plain loops, for the arithmetic around a convolution that its epilogue cannot take.
+// These plain loops compute the arithmetic around a convolution that does not fit into its epilogue.
 #pragma once
 #include "../epilogue/reductions.cuh"
 
@@ -10,7 +10,7 @@ struct LoopArguments {
   char* data[Tensors];
 };
 
-// `Lanes` threads share an element. A lone thread takes several, so that more loads are in flight.
+// `lanes` threads compute one element together. A thread that works alone takes several, to keep more loads in flight.
 VF_CONSTEXPR int elements_per_thread(int lanes) { return lanes == 1 ? 4 : 1; }
 
 VF_CONSTEXPR long long loop_blocks(long long elements, int lanes) {
@@ -37,7 +37,7 @@ VF_DEVICE void fill(char* data, Index elements, const Value& value) {
   }
 }
 
-// In runs, so that rounding errors grow more slowly than in one long sum.
+// Reduces `count` values in short runs, so that rounding errors grow more slowly than in one long sum.
 template <class Reduction, int Lanes, class Index, class Value>
 VF_DEVICE float reduce(Index count, const Value& value) {
   constexpr int kRun = 256 * Lanes;

@@ -1,4 +1,7 @@
-"""The C++ of one step of an exported forward pass: its kernels, and a host function `run` that launches them."""
+"""Writes the C++ of routines. A routine is a host function `run` and the kernels that it launches, in order.
+
+An exported forward pass is a sequence of routines and calls to PyTorch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,15 +25,15 @@ from voxfuse.planner.conv.kernel import ConvKernel
 from voxfuse.planner.plan import Plan
 from voxfuse.runtime.launch import Launch
 
-# Every other GPU gets one plan, for the least shared memory of any.
+# All GPUs but Hopper share one plan. It is made for sm_89, which has the least shared memory of them.
 _PORTABLE = describe_gpu(89, 128)
 _RUN = "void run(long long batch, char* const* data, Queue& queue)"
 
 
 @dataclass(frozen=True)
-class RegionStep:
+class RegionRoutine:
     source: str
-    workspace_bytes: tuple[int, int]  # fixed, and for each sample
+    workspace_bytes: tuple[int, int]  # These are a fixed size and a size for each sample.
 
 
 def _braced(words: Sequence[object]) -> str:
@@ -44,7 +47,10 @@ def _linear(at_zero: int, at_one: int) -> str:
 
 
 def _host_function(program: Program, empty: Program, single: Program, plan: Plan[ConvKernel], samples: str) -> str:
-    """`data` starts with the workspace. What grows with the batch is read off the programs for 0 and 1 samples."""
+    """Writes `run`, whose `data` starts with the workspace.
+
+    Offsets and block counts are linear in the batch size, so the programs for 0 and 1 samples give their formulas.
+    """
     given = (f"data[{index}]" for index in count(1))
     tensors = []
     for tensor, for_none, for_one in zip(program.tensors, empty.tensors, single.tensors, strict=True):
@@ -67,7 +73,7 @@ def _host_function(program: Program, empty: Program, single: Program, plan: Plan
     return block(_RUN, lines)
 
 
-def region_step(name: str, problem: RegionProblem, weight: Layout, samples: str) -> RegionStep:
+def region_routine(name: str, problem: RegionProblem, weight: Layout, samples: str) -> RegionRoutine:
     sources, workspaces = [], []
     for gpu in (H100, _PORTABLE):
         plan = best_plan(problem, gpu)
@@ -77,11 +83,11 @@ def region_step(name: str, problem: RegionProblem, weight: Layout, samples: str)
         sources.append(f"// {plan.kernel}\n{program.source}{host}")
         workspaces.append((empty.workspace_bytes, single.workspace_bytes - empty.workspace_bytes))
     fixed, growing = map(max, *workspaces)
-    return RegionStep("#ifdef VF_HOPPER\n{}#else\n{}#endif\n".format(*sources), (fixed, growing))
+    return RegionRoutine("#ifdef VF_HOPPER\n{}#else\n{}#endif\n".format(*sources), (fixed, growing))
 
 
-def loop_step(name: str, root: Node, loop: Loop, is_large: bool) -> str:
-    """`data` holds the tensors that the loop reads, then its result."""
+def loop_routine(name: str, root: Node, loop: Loop, is_large: bool) -> str:
+    """Writes the routine of one loop. Its `data` holds the tensors that the loop reads, and then its result."""
     tensors, elements = len(loop.tensors) + 1, size_text(product(shape(root)))
     launch = Launch(f"{name}_loop", 0, WARPGROUP)
     element = CPP_TYPES[DTYPE_NAMES[value(root).dtype]]
@@ -102,8 +108,8 @@ def loop_step(name: str, root: Node, loop: Loop, is_large: bool) -> str:
 
 
 def dispatcher(names: Sequence[str]) -> str:
-    cases = [f"if (step == {index}) voxfuse::{name}::run(batch, data, queue);" for index, name in enumerate(names)]
+    cases = [f"if (routine == {index}) voxfuse::{name}::run(batch, data, queue);" for index, name in enumerate(names)]
     return block(
-        'extern "C" const char* run_step(int step, long long batch, char* const* data, void* stream)',
+        'extern "C" const char* run_routine(int routine, long long batch, char* const* data, void* stream)',
         ["voxfuse::Queue queue{stream};", *cases, "return queue.failure;"],
     )
