@@ -68,7 +68,7 @@ def use_precision(precision):
     torch.backends.cudnn.allow_tf32 = precision != "ieee"
 
 
-def through_inductor(model):
+def through_inductor(model, dynamic=None):
     """`optimize`, but with Inductor on a CPU too. There it is left out, since it needs seconds for each graph."""
 
     @mark_backend
@@ -76,7 +76,7 @@ def through_inductor(model):
         with patch.object(backend, "_compiler_for", lambda _, settings: InductorCompiler(settings)):
             return backend.compile_graph(module, inputs)
 
-    entry.install(model, compiler_with(with_inductor, dynamic=None))
+    entry.install(model, compiler_with(with_inductor, dynamic))
     return model
 
 

@@ -46,9 +46,11 @@ def test_problems_on_hopper(name):
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
     plan = best_plan(problem, H100)
-    if fallback_reason(problem, plan.schedule.seconds, H100):
-        pytest.skip("left to cuDNN")
-    assert_compiles_cleanly(problem, plan, H100)
+    if reason := fallback_reason(problem, plan.schedule.seconds, H100):
+        channels = problem.convolution.group_inputs, problem.convolution.group_outputs
+        assert max(channels) >= 128 or (which == "weight-gradient" and min(channels) >= 64), reason
+    else:
+        assert_compiles_cleanly(problem, plan, H100)
 
 
 @pytest.mark.parametrize("capability", [80, 89, 120])

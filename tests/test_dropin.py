@@ -2,9 +2,11 @@
 
 from pathlib import Path
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
+from networks import UNet
 from support import (
     DTYPES,
     TOLERANCES,
@@ -14,8 +16,10 @@ from support import (
     run_python,
     scattered,
     seeds,
+    through_inductor,
     use_precision,
 )
+from torch.utils._pytree import tree_map_only
 
 import voxfuse
 from voxfuse import functional, ops
@@ -104,6 +108,25 @@ def test_operators_keep_their_promises(device, channels, layout):
     torch.library.opcheck(ops.weight_gradient, (input, gradient, weight.detach(), *geometry), test_utils=checks)
     torch.library.opcheck(ops.bias_gradient, (gradient,), test_utils=checks)
     assert functional.conv3d(input, weight, padding=1).is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+def test_the_operators_of_graphs_keep_their_promises(device, launches, layout):
+    """The calls are those that a training step makes, with pieces, operands, statistics and strided weights."""
+    operators, calls = (ops.run_region, ops.fused_weight_gradient), []
+
+    def recording(operator):
+        run = ops.IMPLEMENTATIONS[operator._opname]
+        return lambda *arguments: calls.append((operator, arguments)) or run(*arguments)
+
+    model = through_inductor(UNet().to(device, memory_format=layout))
+    with patch.dict(ops.IMPLEMENTATIONS, {operator._opname: recording(operator) for operator in operators}):
+        model(torch.randn(2, 1, 4, 4, 4, device=device)).sum().backward()
+    assert len(calls) == len(launches) == 14
+    calls += [(ops.convert_weight, (model.up.weight, torch.float16, last)) for last in (False, True)]
+    for operator, arguments in calls:
+        plain = tree_map_only(torch.Tensor, torch.detach, arguments)
+        torch.library.opcheck(operator, plain, test_utils=("test_schema", "test_faketensor"))
 
 
 @pytest.mark.parametrize("backend", ["inductor", "voxfuse"])

@@ -2,6 +2,7 @@
 
 from functools import partial
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,10 +10,15 @@ from chains import ACTIVATIONS, random_chain
 from plans import problem_decisions
 from support import assert_matches_float64, seeds, through_inductor
 from torch import nn
+from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import voxfuse
 from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
+from voxfuse.graph import pipeline
+from voxfuse.graph.post_grad.foreach import batch_small_values
+from voxfuse.graph.post_grad.realize import mark_stored_values
 from voxfuse.planner.arch import H100
 from voxfuse.testing.accuracy import randomise
 
@@ -139,3 +145,42 @@ def test_dropout_draws_anew_on_each_call(device, launches):
     assert not torch.equal(first, second)
     assert 0.2 < (first == 0).float().mean() < 0.3
     torch.testing.assert_close(first[first != 0], whole[first != 0] / 0.75)
+
+
+def inductors_code(model, input, without=None):
+    """Returns the code for one call, optionally with one of our passes left out."""
+    passes = tuple(each for each in pipeline.PASSES if each.run is not without)
+    torch.compiler.reset()
+    uncached = torch._inductor.config.patch(force_disable_caches=True)
+    with patch.object(pipeline, "PASSES", passes), uncached, voxfuse.emulate(), voxfuse.strict(), torch.no_grad():
+        return "".join(run_and_get_code(through_inductor(model), input)[1])
+
+
+@pytest.mark.gpu
+def test_small_values_take_one_launch(launches):
+    """Each weight is scaled before its convolution. Inductor makes one kernel of a foreach operator on a GPU only."""
+
+    class Scaled(nn.Conv3d):
+        def forward(self, x):
+            return torch.conv3d(x, self.weight * 0.5)
+
+    model, input = nn.Sequential(*(Scaled(n, n + 1, 1) for n in range(2, 6))).cuda(), torch.randn(1, 2, 2, 3, 4).cuda()
+    assert inductors_code(model, input).count("async_compile.triton(") == 1
+    assert inductors_code(model, input, without=batch_small_values).count("async_compile.triton(") > 1
+    assert len(launches) == 8
+
+
+def test_an_operand_for_each_channel_is_computed_once(launches):
+    """Inductor would otherwise compute it again at every position."""
+    model = nn.Sequential(nn.Conv3d(2, 5, 1), Apply(lambda y, k: y.cumsum(2) * k.cos(), (5, 1, 1, 1)))
+    input, written = torch.randn(1, 2, 2, 3, 4), "empty_strided_cpu((5, 1, 1, 1)"
+    assert written in inductors_code(model, input)
+    assert written not in inductors_code(model, input, without=mark_stored_values)
+    assert len(launches) == 2
+
+
+def test_small_values_are_gathered_into_one_operator():
+    graph = make_fx(lambda *weights: [weight * 0.5 for weight in weights], tracing_mode="fake")(*torch.ones(4, 3)).graph
+    batch_small_values(graph)
+    (batch,) = {result.args[0] for result in graph.output_node().all_input_nodes}
+    assert batch.target is torch.ops.aten._foreach_mul.Scalar

@@ -44,7 +44,7 @@ def test_tensors_between_convolutions_are_channels_last(launches, full_float32):
         output = through_inductor(model)(input)
         found = torch.autograd.grad(output.square().sum(), list(model.parameters()), materialize_grads=True)
     assert all(tensor.is_contiguous() for tensor in (output, *found))
-    channel_strides = [program.strides[0][1] for program in launches]
+    channel_strides = [program.tensors[0].strides[1] for program in launches]
     assert len(channel_strides) == 14
     # The image has one channel, and the gradient of the output comes in the default layout.
     assert sorted(stride for stride in channel_strides if stride != 1) == [0, 0, 4 * 8 * 8]

@@ -147,6 +147,23 @@ def test_equal_outputs_have_their_own_memory(device, launches, compiler):
     assert len(launches) == 1
 
 
+@torch.no_grad()
+@both_compilers
+def test_results_that_are_views_have_pytorchs_strides_and_memory(device, launches, compiler):
+    class Viewing(nn.Sequential):
+        def forward(self, x):
+            between = self[0](x).tanh()
+            variance = self[1](between).var(VOLUME, correction=0, keepdim=True)
+            return between[:, :1], between, between.flatten(2), variance, variance.unsqueeze(1)
+
+    model, x = Viewing(nn.Conv3d(2, 8, 1), nn.Conv3d(8, 8, 1)).to(device), torch.randn(2, 2, 2, 3, 4, device=device)
+    theirs, ours = model(x), compiler(model)(x)
+    assert [t.squeeze().stride() for t in ours] == [t.squeeze().stride() for t in theirs]
+    assert [t.data_ptr() for t in ours] == [ours[1].data_ptr()] * 3 + [ours[3].data_ptr()] * 2
+    torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
+    assert len(launches) == 2
+
+
 def test_parameters_may_lose_their_alignment(device, launches, full_float32):
     blocks = [layer for _ in range(4) for layer in (nn.Conv3d(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.GELU())]
     on_gpu = device.type == "cuda"

@@ -37,8 +37,8 @@ def judge(logarithms, cases):
     for estimators, measured in cases:
         estimated = torch.tensor([1e3 * estimate() for estimate in estimators]).log()
         # A soft choice, so that near ties count against the model too.
-        lost += (torch.softmax(-estimated / 0.02, 0) @ (measured - measured.min())).work_tile()
-        error += (estimated - measured).abs().mean().work_tile()
+        lost += (torch.softmax(-estimated / 0.02, 0) @ (measured - measured.min())).item()
+        error += (estimated - measured).abs().mean().item()
     return lost / len(cases), error / len(cases)
 
 
@@ -51,7 +51,7 @@ def main(*paths):
 
     def loss(logarithms):
         lost, error = judge(logarithms, cases)
-        return lost + ERROR_WEIGHT * error + DRIFT_WEIGHT * (logarithms - start).square().sum().work_tile()
+        return lost + ERROR_WEIGHT * error + DRIFT_WEIGHT * (logarithms - start).square().sum().item()
 
     torch.manual_seed(0)
     lowest = loss(best)

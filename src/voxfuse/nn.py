@@ -1,29 +1,21 @@
 """Drop-in replacements for PyTorch's 3D convolution modules."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from voxfuse import functional
+from voxfuse._compat.eager import weight_and_bias
 
 __all__ = ["Conv3d", "ConvTranspose3d"]
-
-
-def _weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
-    """`Module.__getattr__` takes a microsecond for each. A parametrisation moves its tensor out of the dictionary."""
-    parameters = module._parameters
-    if "weight" in parameters and "bias" in parameters:
-        return parameters["weight"], parameters["bias"]
-    return module.weight, module.bias
 
 
 class Conv3d(torch.nn.Conv3d):
     """See `torch.nn.Conv3d`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = _weight_and_bias(self)
+        weight, bias = weight_and_bias(self)
         return self._conv_forward(input, weight, bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,7 +36,7 @@ class ConvTranspose3d(torch.nn.ConvTranspose3d):
         if output_size is not None:
             stride, padding, kernel, dilation = map(list, (self.stride, self.padding, self.kernel_size, self.dilation))
             output_padding = self._output_padding(input, output_size, stride, padding, kernel, 3, dilation)
-        weight, bias = _weight_and_bias(self)
+        weight, bias = weight_and_bias(self)
         return functional.conv_transpose3d(
             input, weight, bias, self.stride, self.padding, output_padding, self.groups, self.dilation
         )

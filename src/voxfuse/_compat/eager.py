@@ -112,6 +112,14 @@ def calling_module() -> Any:
     return sys._getframe(2).f_locals.get("self")
 
 
+def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
+    """`Module.__getattr__` takes a microsecond for each. A parametrisation moves its tensor out of the dictionary."""
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias
+
+
 def has_forward_hooks(module: Any) -> bool:
     """Libraries that offload or cast weights do not register a hook, but replace `forward` on the instance."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

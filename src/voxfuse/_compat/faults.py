@@ -48,7 +48,7 @@ RETAINED_GRAPH_REFUSED = Fault()
 # The backward graph builds in the strides that channels-last saved tensors have at the traced sizes.
 SAVED_STRIDES_FIXED = Fault()
 # Comparing two symbolic strides also tries their remainder, which can crash.
-STRIDE_REMAINDER = Fault(since=(2, 13))
+STRIDE_REMAINDER = Fault(since=(2, 13), fixed_in=(2, 14))
 # Triton kernels assume that a parameter keeps the alignment that it had when they were compiled.
 PARAMETERS_ASSUMED_ALIGNED = Fault()
 # Over a single element, Triton code drops a max pool's padding mask, and its index lies outside the input.

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from voxfuse._compat.faults import warn_if_untested
 from voxfuse.api import entry
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,6 +29,7 @@ def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None)
         raise TypeError(f"compile must be True or False, not {compile!r}")
     if not (dynamic is None or isinstance(dynamic, bool)):
         raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
+    warn_if_untested()
     if compile:
         from voxfuse.api.compilers import fusing_compiler  # This takes seconds to load.
     entry.install(model, fusing_compiler(dynamic) if compile else entry.Compiler(None))

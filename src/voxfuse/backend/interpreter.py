@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from voxfuse._compat.fx import OUTPUT_STRIDES, fake_tensor_prop, reorder_for_locality, view_to_reshape, visible_results
+from voxfuse._compat.fx import (
+    OUTPUT_STRIDES,
+    REALIZE,
+    fake_tensor_prop,
+    reorder_for_locality,
+    view_to_reshape,
+    visible_results,
+)
 from voxfuse._compat.inductor import allow_retained_graph, boxed, report_output_strides
 from voxfuse.config import CompileSettings
+from voxfuse.graph.match.aliasing import is_view
 from voxfuse.graph.match.nodes import hint, is_tensor, results_of, value
 from voxfuse.graph.pipeline import Phase, run_passes
 from voxfuse.graph.report import Decision, outcomes_of
@@ -20,6 +28,10 @@ INDUCTOR_SETTINGS = {"fallback_random": True, "shape_padding": False}
 AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 
 
+def _order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))
+
+
 def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
     if strides == sorted(strides, reverse=True):
@@ -29,12 +41,15 @@ def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
     """Gives the caller PyTorch's strides. Rewrites leave fake strides stale, so each result is checked as it runs."""
+    for node in [node for node in graph.nodes if node.meta.get(REALIZE) and any(map(is_view, node.users))]:
+        with graph.inserting_after(node):
+            ordered = graph.call_function(_in_order, (node, _order(value(node).stride())))
+        node.replace_all_uses_with(ordered, lambda user, ordered=ordered: user is not ordered)
     output, results, visible = graph.output_node(), results_of(graph), visible_results(graph)
     for index, (result, strides) in enumerate(zip(results, promised, strict=True)):
         if result in visible and strides and result.op != "placeholder":
-            order = sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))
             with graph.inserting_before(output):
-                results[index] = graph.call_function(_in_order, (result, order))
+                results[index] = graph.call_function(_in_order, (result, _order(strides)))
     output.args = (tuple(results),)
 
 

@@ -7,14 +7,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from voxfuse import ops
-from voxfuse.graph.match.aten_ops import is_cast, is_reshape
+from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, results_of, value
-
-
-def _base(node: Node) -> Node:
-    """Returns the node whose memory this one may end up in. Inductor drops a copy that seems needless to it."""
-    is_copy = is_reshape(node) or (is_cast(node) and value(node).dtype == value(node.all_input_nodes[0]).dtype)
-    return _base(node.all_input_nodes[0]) if is_copy or getattr(node.target, "is_view", False) else node
 
 
 def _is_written_by_a_region(node: Node) -> bool:
@@ -28,7 +22,7 @@ def outputs_kept_apart(graph: Graph) -> Iterator[None]:
     output, results, owners = graph.output_node(), results_of(graph), dict[Node, Any]()
     copies = dict[tuple[Node, Any], Node]()
     for index, (result, storage) in enumerate(zip(results_of(graph), storages, strict=True)):
-        if storage is None or not _is_written_by_a_region(base := _base(result)):
+        if storage is None or not _is_written_by_a_region(base := base_of(result)):
             continue
         if owners.setdefault(base, storage) is not storage:
             if (result, storage) not in copies:

@@ -7,9 +7,11 @@ from typing import Any
 from torch.fx import Node
 
 from voxfuse import ops
+from voxfuse._compat.fx import visible_results
 from voxfuse.config import DTYPE_NAMES, CompileSettings
 from voxfuse.graph.fusion.epilogue import FusionGroup
 from voxfuse.graph.fusion.prologue import PrologueCandidate
+from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.aten_ops import (
     DEPTH,
     IN_PLANE,
@@ -150,8 +152,11 @@ class Lowering:
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
             result = _finished(build, node, outputs[output], output.reduction) if output.ragged else outputs[output]
-            node.replace_all_uses_with(
-                result if moment is None else build(aten.slice.Tensor, result, 2, moment, moment + 1)
-            )
+            if moment is not None:
+                result = build(aten.slice.Tensor, result, 2, moment, moment + 1)
+                if node in map(base_of, visible_results(node.graph)):
+                    # The caller would see the gaps in which the other moment lies.
+                    result = build(aten.mul.Tensor, result, 1)
+            node.replace_all_uses_with(result)
         for node in self._results:
             erase_if_dead(node)

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from voxfuse._compat.fx import is_from_backward, visible_results
+from voxfuse.graph.match.aliasing import is_view
 from voxfuse.graph.match.aten_ops import is_reshape
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.nodes import aten, is_tensor, is_volume, packet, prims, title, value
@@ -24,7 +25,10 @@ _SELECTIONS = (
     *(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, prims._low_memory_max_pool_with_offsets),
     *(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d),
 )
-_MOVES = (operator.getitem, prims.convert_element_type, prims.rev, aten.gather, aten.repeat, aten.split_with_sizes)
+_MOVES = (
+    *(operator.getitem, prims.convert_element_type, prims.rev, aten.gather, aten.repeat),
+    *(aten.split, aten.split_with_sizes, aten.unbind),
+)
 # These subtract a maximum only to keep exp from overflowing, and any number near it would do.
 _SHIFT_INVARIANT = ("softmax", "log_softmax", "safe_softmax", "logsumexp")
 
@@ -42,8 +46,7 @@ def _is_pointwise(node: Node) -> bool:
 
 def _keeps_elements(node: Node) -> bool:
     """Returns whether ties survive the node. They do not survive a sum, a product of matrices or a truth value."""
-    is_view = getattr(node.target, "is_view", False) or is_reshape(node)
-    passes = _is_pointwise(node) or is_view or is_movement(node) or packet(node) in _MOVES
+    passes = _is_pointwise(node) or is_view(node) or is_reshape(node) or is_movement(node) or packet(node) in _MOVES
     return passes and (not is_tensor(node) or value(node).is_floating_point())
 
 

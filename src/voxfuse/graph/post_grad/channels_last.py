@@ -29,6 +29,7 @@ from voxfuse.graph.match.nodes import (
     shape,
     value,
 )
+from voxfuse.graph.post_grad.returned_views import returned_views_kept
 
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default, ops.convolve, ops.weight_gradient)
 _FEWEST_CHANNELS = 8
@@ -75,18 +76,24 @@ def _keeps_axes(node: Node) -> bool:
     return bool(read_pointwise(node)) or is_movement(node) or packet(node) in (aten.clone, aten.slice)
 
 
-def _convert(node: Node, visible: list[int]) -> Node:
+def _convert(node: Node, visible: list[int], kept: set[Node]) -> Node:
     """Every user takes the copy, so that Inductor writes only the copy."""
     output, results = node.graph.output_node(), results_of(node.graph)
     copy = Builder(node)(aten.clone.default, node, memory_format=torch.channels_last_3d)
     node.append(copy)
-    node.replace_all_uses_with(copy, lambda user: user not in (copy, output))
+    node.replace_all_uses_with(copy, lambda user: user is not copy and user not in kept)
     output.args = (tuple(copy if r is node and i not in visible else r for i, r in enumerate(results)),)
     return copy
 
 
 def prefer_channels_last(graph: Graph) -> None:
     """Leaves alone what comes before the first convolution and after the last. Results keep their strides."""
+    if any(map(_is_convolution, graph.nodes)) and not reads_strides(graph):
+        with returned_views_kept(graph) as kept:
+            _propagate(graph, kept)
+
+
+def _propagate(graph: Graph, kept: set[Node]) -> None:
     results = results_of(graph)
     visible = graph.output_node().meta.get(VISIBLE_OUTPUTS, range(len(results)))
     saved = {result for index, result in enumerate(results) if index not in visible}
@@ -96,7 +103,7 @@ def prefer_channels_last(graph: Graph) -> None:
     feeding = {node for node in _before_convolutions(graph, _keeps_axes) if packet(node) is not aten.expand}
     fake_mode = detect_fake_mode([value(node) for node in read])
 
-    for node in list(graph.nodes) if read and not reads_strides(graph) else ():
+    for node in [node for node in graph.nodes if node not in kept]:
         if node.op == "placeholder" and _has_many_channels(node) and is_channels_last(node):
             following.add(node)
         elif node.op != "call_function" or (_is_convolution(node) and not is_tensor(node)):
@@ -116,6 +123,6 @@ def prefer_channels_last(graph: Graph) -> None:
                 changed.add(node)
             wanted = node in feeding or node in saved
             if wanted and is_float(node) and _has_many_channels(node) and not is_channels_last(node):
-                copy = _convert(node, visible)
+                copy = _convert(node, visible, kept)
                 following.add(copy)
                 changed.add(copy)

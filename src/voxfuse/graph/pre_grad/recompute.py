@@ -4,6 +4,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from voxfuse._compat.fx import RECOMPUTE, is_from_backward
+from voxfuse.graph.match.aliasing import is_view
 from voxfuse.graph.match.comparisons import find_ties
 from voxfuse.graph.match.convolution import read_conv_node
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
@@ -34,7 +35,7 @@ def save_compared_values(joint_graph: Graph) -> None:
     meetings, compared = find_ties(joint_graph)
 
     def save(node: Node) -> None:
-        if is_from_backward(node) or getattr(node.target, "is_view", False):
+        if is_from_backward(node) or is_view(node):
             for earlier in compared.intersection(node.all_input_nodes):
                 save(earlier)
         elif node.op == "call_function":

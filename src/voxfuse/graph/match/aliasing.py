@@ -1,0 +1,17 @@
+"""Finds the memory that a graph's results lie in, which the caller can tell from their strides or by a write."""
+
+from torch.fx import Node
+
+from voxfuse.graph.match.aten_ops import is_cast, is_reshape
+from voxfuse.graph.match.nodes import is_tensor, value
+
+
+def is_view(node: Node) -> bool:
+    """Returns whether the node is a tensor in the memory of its first input."""
+    return bool(getattr(node.target, "is_view", False)) and is_tensor(node)
+
+
+def base_of(node: Node) -> Node:
+    """Returns the node whose memory this one may end up in. Inductor drops a copy that seems needless to it."""
+    is_copy = is_reshape(node) or (is_cast(node) and value(node).dtype == value(node.all_input_nodes[0]).dtype)
+    return base_of(node.all_input_nodes[0]) if is_copy or is_view(node) else node

@@ -1,0 +1,47 @@
+"""Keeps PyTorch's strides for a result that is a view, and keeps it in the memory of the results that it overlaps.
+
+Inductor restores only the order of such a result's axes. So a slice of a tensor that we made channels-last would keep
+its gaps, and a view that needs another order would be copied apart from its base.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from voxfuse._compat.fx import REALIZE, visible_results
+from voxfuse.graph.match.aliasing import is_view
+from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, same, shape, value
+
+
+def _has_strides(node: Node, strides: tuple[int, ...]) -> bool:
+    return all(same(n, 1) or same(a, b) for n, a, b in zip(shape(node), value(node).stride(), strides, strict=True))
+
+
+@contextmanager
+def returned_views_kept(graph: Graph) -> Iterator[set[Node]]:
+    """The block may change the strides of any node but those that this yields, which lead from a base to the caller."""
+    output, copies, bases = graph.output_node(), dict[Node, Node](), dict[Node, Tensor]()
+
+    def own_copy(node: Node) -> Node:
+        if not is_view(node):
+            bases[node] = value(node)
+            return node
+        if node not in copies:
+            source = own_copy(node.all_input_nodes[0])
+            with graph.inserting_before(output):
+                copies[node] = graph.node_copy(node, lambda each: source if each is node.args[0] else each)
+        return copies[node]
+
+    for result in dict.fromkeys(filter(is_view, visible_results(graph))):
+        output.replace_input_with(result, own_copy(result))
+    kept = {output, *copies.values()}
+    yield kept
+    for base, before in bases.items():
+        if not _has_strides(base, before.stride()):
+            copy = Builder(base, base.next)(aten.mul.Tensor, base, 1)  # Unlike a clone, a product is never dropped.
+            copy.meta.update({"val": before, REALIZE: True})
+            base.replace_all_uses_with(copy, kept.__contains__)
+    for node in reversed(copies):
+        erase_if_dead(node)

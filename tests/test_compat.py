@@ -1,0 +1,213 @@
+"""Holds what `voxfuse._compat` assumes of PyTorch against the installed release."""
+
+import ast
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from support import graphs_traced, through_inductor
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.compile_fx import get_input_idxs_to_check
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import CheckpointPolicy
+
+import voxfuse
+from voxfuse._compat import faults, fx
+
+aten = torch.ops.aten
+
+
+def traced(function, **options):
+    return torch.compile(function, backend="eager", **options)
+
+
+def raises(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        print(error)
+        return True
+    return False
+
+
+# ---- Each of these returns whether the fault of its name shows. ----
+
+
+def tensor_compared_with_string():
+    return raises(traced(lambda x: x + 1 if x == "text" else x * 2, fullgraph=True), torch.ones(2))
+
+
+def unguarded_parameters():
+    model = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False)
+    compiled = traced(lambda model, x: model(x))
+    for wanted in (False, False, True):
+        compiled(model.requires_grad_(wanted), torch.ones(2))
+    return graphs_traced() == 1
+
+
+def unguarded_hooks():
+    model = nn.Sequential(nn.ReLU())
+    compiled = traced(lambda x: model(x))
+    compiled(torch.ones(1))
+    model[0].register_forward_hook(lambda module, inputs, output: output + 1)
+    return compiled(torch.ones(1)) == 1
+
+
+def globals_imported_by_name():
+    exec("SCALE = 2\ndef scaled(x):\n    return x * SCALE", scope := {"__name__": "was_never_imported"})
+    scaled = scope["scaled"]
+    return raises(traced(lambda x: scaled(x), fullgraph=True), torch.ones(1))
+
+
+def jit_isinstance():
+    return raises(traced(lambda x: x + torch.jit.isinstance(x, torch.Tensor), fullgraph=True), torch.ones(1))
+
+
+def branch_on_numpy_bool():
+    return raises(traced(lambda x, flag: x + 1 if flag else x, fullgraph=True), torch.ones(1), numpy.True_)
+
+
+def retained_graph_refused():
+    compiled = torch.compile(lambda x: x.exp().softmax(0).square(), backend="aot_eager")
+    x = torch.ones(2, requires_grad=True)
+    with torch._functorch.config.patch(donated_buffer=True):
+        compiled(x).sum().backward()
+        return raises(lambda: compiled(x).sum().backward(retain_graph=True))
+
+
+def fails_or_traces_again_at_later_sizes():
+    model = nn.Sequential(nn.Conv3d(2, 8, 2, 2), nn.Conv3d(8, 8, 2), nn.SiLU(), nn.Conv3d(8, 2, 1))
+    compiled = through_inductor(model)
+    with voxfuse.emulate(), torch._inductor.config.patch(force_disable_caches=True):
+        inputs = [torch.randn(2, 2, 6, *size, requires_grad=True) for size in [(6, 8), (8, 10), (10, 14)]]
+        return any(raises(lambda x: compiled(x).square().sum().backward(), x) for x in inputs) or graphs_traced() > 2
+
+
+def parameters_assumed_aligned():
+    """Running such code would end the CUDA context, so this asks which inputs each call would check."""
+    return get_input_idxs_to_check([torch.empty(4, device="cuda")], static_input_idxs=[0]) == []
+
+
+def pool_index_over_one_element():
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1, 1, True))
+    with voxfuse.strict(), torch._inductor.config.patch(force_disable_caches=True):
+        return voxfuse.optimize(model.cuda())(torch.randn(2, 2, 4, 5, 6, device="cuda"))[1].any()
+
+
+PROVOCATIONS = {
+    "TENSOR_COMPARED_WITH_STRING": tensor_compared_with_string,
+    "UNGUARDED_PARAMETERS": unguarded_parameters,
+    "UNGUARDED_HOOKS": unguarded_hooks,
+    "GLOBALS_IMPORTED_BY_NAME": globals_imported_by_name,
+    "JIT_ISINSTANCE": jit_isinstance,
+    "BRANCH_ON_NUMPY_BOOL": branch_on_numpy_bool,
+    "RETAINED_GRAPH_REFUSED": retained_graph_refused,
+    "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
+    "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
+    "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,
+    "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,
+}
+FAULTS = [name for name, each in vars(faults).items() if isinstance(each, faults.Fault)]
+IN_TRITON_CODE = ("PARAMETERS_ASSUMED_ALIGNED", "POOL_INDEX_OVER_ONE_ELEMENT")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in IN_TRITON_CODE)) for n in FAULTS])
+def test_a_workaround_acts_on_exactly_the_releases_that_need_it(name, monkeypatch):
+    fault = getattr(faults, name)
+    is_worked_around = fault.is_present
+    monkeypatch.setattr(fault, "is_present", False)
+    assert bool(PROVOCATIONS[name]()) == is_worked_around, "correct the range of releases in _compat/faults.py"
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_newer_pytorch_gets_one_warning(monkeypatch, compile):
+    monkeypatch.setattr(faults, "RELEASE", (faults.NEWEST_TESTED[0], faults.NEWEST_TESTED[1] + 1))
+    faults.warn_if_untested.cache_clear()
+    with pytest.warns(UserWarning, match="tested up to PyTorch") as warnings:
+        for _ in range(2):
+            voxfuse.optimize(nn.Conv3d(1, 1, 1), compile=compile)(torch.ones(1, 1, 1, 1, 1))
+    assert len(warnings) == 1
+
+
+def test_only_compat_names_private_apis():
+    """Ruff bans the private modules that it is told of, and this finds any other."""
+    package = Path(voxfuse.__file__).parent
+    for file in package.rglob("*.py"):
+        if file.parent.name != "_compat" and file.name != "standalone.py":
+            for node in ast.walk(ast.parse(file.read_text())):
+                names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+                if isinstance(node, (ast.Import, ast.ImportFrom)):
+                    names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+                for root, *parts in (name.split(".") for name in names):
+                    is_private = any(part.startswith("_") and not part.endswith("__") for part in parts)
+                    assert not (root == "torch" and is_private), f"{file}:{node.lineno}"
+
+
+# ---- The keys of a node's meta ----
+
+
+def compiled_with(edit, function, *inputs):
+    """Returns the results and the code that Inductor gives, when `edit` gets the graph as our passes do."""
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=edit, force_disable_caches=True):
+        results, codes = run_and_get_code(torch.compile(function), *inputs)
+    torch.compiler.reset()
+    return results, "".join(codes)
+
+
+def marking(target, key, value=True):
+    def edit(graph):
+        (node,) = graph.find_nodes(op="call_function", target=target)
+        node.meta[key] = value
+
+    return edit
+
+
+def test_a_marked_value_is_written_to_memory():
+    def function(x):
+        return x.exp().sum(0)
+
+    for is_marked in (False, True):
+        _, code = compiled_with(marking(aten.exp.default, fx.REALIZE, is_marked), function, torch.ones(5, 3))
+        assert ("empty_strided_cpu((5, 3)" in code) == is_marked
+
+
+def test_a_marked_value_is_rounded_as_in_eager(device):
+    if device.type == "cpu" and faults.RELEASE < (2, 13):
+        pytest.skip("Inductor's C++ code drops the two casts, and users run its Triton code")
+
+    def function(x):
+        return (x + 1) * 3 - 3
+
+    x = torch.full((4,), 2**-9, dtype=torch.bfloat16, device=device)
+    for is_marked in (False, True):
+        result, _ = compiled_with(marking(aten.add.Tensor, fx.ROUND_AS_EAGER, is_marked), function, x)
+        assert torch.equal(result, function(x)) == is_marked
+
+
+def test_the_output_node_lists_the_strides_of_the_visible_results():
+    def transpose_the_result(graph):
+        meta = graph.output_node().meta
+        assert (meta[fx.VISIBLE_OUTPUTS], meta[fx.OUTPUT_STRIDES]) == ([0], [(3, 1)])
+        meta[fx.OUTPUT_STRIDES][0] = (1, 5)
+
+    assert compiled_with(transpose_the_result, torch.exp, torch.ones(5, 3))[0].stride() == (1, 5)
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+def test_the_partitioner_follows_a_marked_policy(policy):
+    def partition(joint, *arguments, **keywords):
+        # Left alone, it would save the product and recompute the sine.
+        target = aten.sin.default if policy is CheckpointPolicy.MUST_SAVE else aten.mm.default
+        marked = next(node for node in joint.graph.nodes if node.target is target)
+        marked.meta[fx.RECOMPUTE] = policy
+        forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
+        is_recomputed.append(marked.name in [node.name for node in backward.graph.nodes if node.target is target])
+        return forward, backward
+
+    is_recomputed, x = [], torch.ones(4, 4, requires_grad=True)
+    torch.compile(lambda x: (x @ x).sin().cos(), backend=aot_autograd(fw_compiler=nop, partition_fn=partition))(x)
+    assert is_recomputed == [policy is CheckpointPolicy.PREFER_RECOMPUTE]
