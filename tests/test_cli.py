@@ -1,6 +1,8 @@
 """The commands, as a user runs them."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -194,3 +196,20 @@ def test_check_does_not_judge_gpu_code_without_a_gpu(model, tmp_path, old, new, 
     candidate = tmp_path / "new.py"
     candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
     assert_not_checked(voxfuse("check", model, candidate), reason)
+
+
+@pytest.mark.parametrize("command", ["train", "predict"])
+def test_nnunet_says_what_to_install(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nnunetv2", None)
+    result = voxfuse("nnunet", command, "-d", 1)
+    assert result.exit_code == 2
+    assert result.stderr.splitlines() == [
+        'voxfuse: nnU-Net is not installed. Install it with: pip install "voxfuse[nnunet]"'
+    ]
+
+
+def test_nnunet_gets_its_arguments_unparsed(monkeypatch):
+    given, arguments = [], ["1", "-tr", "Mine", "-num_gpus", "2", "--c", "-f", "0", "1", "-step_size=1", "-h", "--help"]
+    monkeypatch.setattr("voxfuse.cli.nnunet._integration", lambda: SimpleNamespace(train=given.extend))
+    assert voxfuse("nnunet", "train", *arguments).exit_code == 0
+    assert given == arguments

@@ -9,13 +9,9 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import voxfuse
-from voxfuse.bench import present
-from voxfuse.bench.measure import measure
-from voxfuse.bench.workloads import find_workloads
+from voxfuse.cli import nnunet
 from voxfuse.config import gpu_named
 from voxfuse.testing.check import Check
 from voxfuse.testing.check_on_cpu import findings_on_cpu
@@ -28,6 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(nnunet.app, name="nnunet")
 ModelPath = Annotated[Path, typer.Argument(help="A file that defines Model, get_inputs and get_init_inputs.")]
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 _TABLE_WIDTH = 200
@@ -63,6 +60,14 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Check each workload against float64, then time it beside PyTorch."""
+    # These are imported here so that the other commands, and the processes that nnU-Net spawns, need not load them.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from voxfuse.bench import present
+    from voxfuse.bench.measure import measure
+    from voxfuse.bench.workloads import find_workloads
+
     _require_writable(json)
     _require_writable(plot)
     if plot and plot.suffix.lower() not in _CHART_FORMATS:
