@@ -27,8 +27,9 @@ def test_quick_start(launches):
 def test_recipes(device, launches, index, package):
     pytest.importorskip(package)
     examples = blocks("recipes.md", "python")
-    exec(examples[0] + f"device = {device.type!r}\n" + examples[index], {"__name__": __name__})
+    exec(examples[0] + f"device = {device.type!r}\n" + examples[index], names := {"__name__": __name__})
     assert launches
+    assert names["seen"].fused
 
 
 @pytest.mark.parametrize("line", "".join(blocks("command-line.md", "sh")).splitlines())
