@@ -29,8 +29,17 @@ ACTIVATIONS = {
 }
 
 
+def of_rank(library, name, shape):
+    """Returns the 1D, 2D or 3D form of a module or a function, to suit a tensor of this shape."""
+    return getattr(library, f"{name}{len(shape) - 2}d")
+
+
+def random_rank(random):
+    return random.choice([1, 2, 2, 3, 3, 3])
+
+
 def pointwise(random, shape):
-    per_channel = (shape[1], 1, 1, 1)
+    per_channel = (shape[1], *[1] * len(shape[2:]))
     return random.choice(
         [
             lambda: random.choice(list(ACTIVATIONS.values()))(),
@@ -66,21 +75,21 @@ def over_channels(random, shape):
 
 
 def over_space(random, shape):
-    window, axis = [random.randint(1, min(3, n)) for n in shape[2:]], random.randint(2, 4)
+    window, axis = [random.randint(1, min(3, n)) for n in shape[2:]], random.randrange(2, len(shape))
     return random.choice(
         [
-            nn.MaxPool3d(window),
-            nn.MaxPool3d(window),
-            nn.AvgPool3d(window),
-            nn.AvgPool3d(window),
-            nn.MaxPool3d(3, 2, 1),
-            nn.AdaptiveAvgPool3d(1),
-            nn.AdaptiveMaxPool3d(1),
-            nn.AdaptiveAvgPool3d([max(1, n // 2) for n in shape[2:]]),
+            of_rank(nn, "MaxPool", shape)(window),
+            of_rank(nn, "MaxPool", shape)(window),
+            of_rank(nn, "AvgPool", shape)(window),
+            of_rank(nn, "AvgPool", shape)(window),
+            of_rank(nn, "MaxPool", shape)(3, 2, 1),
+            of_rank(nn, "AdaptiveAvgPool", shape)(1),
+            of_rank(nn, "AdaptiveMaxPool", shape)(1),
+            of_rank(nn, "AdaptiveAvgPool", shape)([max(1, n // 2) for n in shape[2:]]),
             Apply(lambda t: t.mean(axis, keepdim=True)),
             Apply(lambda t: t.sum(axis, keepdim=True)),
             Apply(lambda t: t.min(axis, keepdim=True).values),
-            Apply(lambda t: t.amax((3, 4), keepdim=True)),
+            Apply(lambda t: t.amax((-2, -1), keepdim=True)),
             Apply(lambda t: t.flatten(2).softmax(2).view(t.shape)),
             Apply(lambda t: t.cumsum(axis)),
         ]
@@ -92,10 +101,10 @@ def norm(random, shape):
     return random.choice(
         [
             nn.GroupNorm(random.choice([n for n in (1, 2, 3, channels) if channels % n == 0]), channels),
-            nn.InstanceNorm3d(channels, affine=True, track_running_stats=random.random() < 0.5),
-            nn.BatchNorm3d(channels),
-            nn.BatchNorm3d(channels).eval(),
-            nn.LayerNorm(shape[random.randint(1, 4) :]),
+            of_rank(nn, "InstanceNorm", shape)(channels, affine=True, track_running_stats=random.random() < 0.5),
+            of_rank(nn, "BatchNorm", shape)(channels),
+            of_rank(nn, "BatchNorm", shape)(channels).eval(),
+            nn.LayerNorm(shape[random.randrange(1, len(shape)) :]),
         ]
     )
 
@@ -104,10 +113,11 @@ def random_chain(random):
     """A model and its input. A stage that would make the result constant or ill-conditioned is left out."""
     inputs, outputs = random.choice([1, 3, 8]), random.choice([2, 6, 8, 12])
     if random.random() < 0.4:
-        first, size = nn.ConvTranspose3d(inputs, outputs, 3, random.randint(1, 2), 1), (3, 4, 6)
+        kind, size, arguments = "ConvTranspose", (3, 4, 6), (random.randint(1, 2), 1)
     else:
-        first, size = nn.Conv3d(inputs, outputs, 3, random.choice([1, 1, 2]), random.randint(0, 1)), (7, 9, 11)
-    model, input = nn.Sequential(first), torch.randn(2, inputs, *size)
+        kind, size, arguments = "Conv", (7, 9, 11), (random.choice([1, 1, 2]), random.randint(0, 1))
+    input = torch.randn(2, inputs, *size[-random_rank(random) :])
+    model = nn.Sequential(first := of_rank(nn, kind, input.shape)(inputs, outputs, 3, *arguments))
     with torch.no_grad():
         value = first(input)
         for _ in range(random.randint(2, 5)):

@@ -5,17 +5,19 @@ from torch import nn
 from torch.nn import functional
 
 
-def block(inputs, outputs, stride=1):
-    norm = nn.InstanceNorm3d(outputs, affine=True)
-    return nn.Sequential(nn.Conv3d(inputs, outputs, 3, stride, 1), norm, nn.LeakyReLU(inplace=True))
-
-
 class UNet(nn.Module):
-    def __init__(self, width=8):
+    def __init__(self, width=8, rank=3):
         super().__init__()
+        plain, transposed, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "InstanceNorm"))
+
+        def block(inputs, outputs, stride=1):
+            return nn.Sequential(
+                plain(inputs, outputs, 3, stride, 1), norm(outputs, affine=True), nn.LeakyReLU(0.01, True)
+            )
+
         self.top, self.bottom = block(1, width), block(width, 2 * width, stride=2)
-        self.up, self.joined = nn.ConvTranspose3d(2 * width, width, 2, 2), block(2 * width, width)
-        self.head, self.low_head = nn.Conv3d(width, 3, 1), nn.Conv3d(2 * width, 3, 1)
+        self.up, self.joined = transposed(2 * width, width, 2, 2), block(2 * width, width)
+        self.head, self.low_head = plain(width, 3, 1), plain(2 * width, 3, 1)
         self.deep_supervision = False
 
     def forward(self, x):
@@ -28,7 +30,7 @@ class UNet(nn.Module):
 class CausalConv3d(nn.Conv3d):
     def forward(self, x, cache=None):
         x = x if cache is None else torch.cat([cache, x], 2)
-        return super().forward(functional.pad(x, (1, 1, 1, 1, 2 if cache is None else 0, 0)))
+        return super().forward(functional.pad(x, (1, 1, 1, 1, 2 if cache is None else 2 - cache.shape[2], 0)))
 
 
 class Decoder(nn.Module):

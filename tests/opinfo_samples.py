@@ -1,4 +1,4 @@
-"""Runs PyTorch's samples and error inputs for both functions. Importing them freezes backend flags, hence a script."""
+"""Runs PyTorch's samples and error inputs for some functions. Importing them freezes backend flags, hence a script."""
 
 import sys
 from unittest import mock
@@ -43,5 +43,5 @@ with (
     voxfuse.strict(),
     voxfuse.emulate(),
 ):
-    for name in ("conv3d", "conv_transpose3d"):
+    for name in sys.argv[2:]:
         check(name, sys.argv[1], launch)

@@ -5,12 +5,11 @@ from functools import partial
 
 import chains
 import torch
+from chains import of_rank
 from torch import nn
 from torch.nn import functional
 
 import voxfuse
-
-VOLUME = (2, 3, 4)
 
 
 class Network(nn.Module):
@@ -53,14 +52,15 @@ def value_at(mask, values, axes):
 
 
 def extremes(random, shape):
-    axes = random.choice([VOLUME, VOLUME, (1,), (2,), (3, 4), (1, 2, 3, 4)])
+    volume, max_pool = tuple(range(2, len(shape))), of_rank(functional, "max_pool", shape)
+    axes = random.choice([volume, volume, (1,), (2,), volume[-2:], (1, *volume)])
     functions = {
         "amax": lambda t: t.amax(axes, keepdim=True),
         "amin": lambda t: t.amin(axes, keepdim=True),
         "equal to its maximum": lambda t: value_at(t == t.amax(axes, keepdim=True), t, axes),
         "at most its minimum": lambda t: value_at(t <= t.amin(axes, keepdim=True), t, axes),
         "largest in size": lambda t: value_at(t.abs() >= t.abs().amax(axes, keepdim=True), t.abs(), axes),
-        "local peaks": lambda t: t + value_at(t == functional.max_pool3d(t, 3, 1, 1), t * 0, VOLUME),
+        "local peaks": lambda t: t + value_at(t == max_pool(t, 3, 1, 1), t * 0, volume),
         "below its maximum": lambda t: t + 0 * (t.amax(axes, keepdim=True) - t).detach().sqrt(),
         "over its range": lambda t: (t - t.amin(axes, keepdim=True)) / (1 + t.abs().amax(axes, keepdim=True)),
         "taken at argmax": lambda t: t.gather(1, t.argmax(1, keepdim=True)),
@@ -74,20 +74,21 @@ def extremes(random, shape):
 
 def movement(random, shape):
     mode = random.choice(["constant", "constant", "replicate", "reflect", "circular"])
-    amounts = [random.choice([0, 1, 1, 2, -(mode == "constant")]) for _ in range(6)]
-    factors = tuple(random.choice([1, 2, 2, 1.5]) for _ in range(3))
+    amounts = [random.choice([0, 1, 1, 2, -(mode == "constant")]) for _ in 2 * shape[2:]]
+    factors = tuple(random.choice([1, 2, 2, 1.5]) for _ in shape[2:])
+    linear = ("linear", "bilinear", "trilinear")[len(shape) - 3]
     return random.choice(
         [
             Named(f"{mode} padding by {amounts}", partial(functional.pad, pad=amounts, mode=mode)),
             Named(f"{mode} padding by {amounts}", partial(functional.pad, pad=amounts, mode=mode)),
             nn.Upsample(scale_factor=factors, mode=random.choice(["nearest", "nearest-exact"])),
-            nn.Upsample(scale_factor=factors, mode="trilinear", align_corners=random.random() < 0.3),
+            nn.Upsample(scale_factor=factors, mode=linear, align_corners=random.random() < 0.3),
             one_of(
                 random,
                 {
-                    "flip": lambda t: t.flip(3),
-                    "crop": lambda t: t[:, :, 1:, :, :-1],
-                    "transpose": lambda t: t.transpose(2, 4),
+                    "flip": lambda t: t.flip(-2),
+                    "crop": lambda t: t[:, :, 1:][..., :-1],
+                    "transpose": lambda t: t.transpose(min(2, t.dim() - 2), -1),
                     "first channels": lambda t: t[:, : max(1, shape[1] // 2)],
                     "plus a whole constant": lambda t: t + torch.full((), 2.7, dtype=torch.int64, device=t.device),
                 },
@@ -115,18 +116,21 @@ def convolution(random, shape):
     common = {"groups": groups, "bias": random.random() < 0.8}
     if random.random() < 0.2:
         kernel, stride = random.choice([(2, 2), (3, 1), (3, 2)])
-        return library.ConvTranspose3d(inputs, outputs, kernel, stride, random.randint(0, kernel - 2), **common)
-    kernel, stride = random.choice([1, 2, 3, 3, (1, 3, 3), (3, 1, 1)]), random.choice([1, 1, 1, 2])
+        padding = random.randint(0, kernel - 2)
+        return of_rank(library, "ConvTranspose", shape)(inputs, outputs, kernel, stride, padding, **common)
+    kernel = random.choice([1, 2, 3, 3, (1, 3, 3)[: len(shape) - 2], (3, 1, 1)[: len(shape) - 2]])
+    stride = random.choice([1, 1, 1, 2])
     padding = random.choice(["same", "same", 0, 1] if stride == 1 else [0, 1])
     mode = random.choice(["zeros", "zeros", "zeros", "replicate", "reflect", "circular"])
-    return library.Conv3d(inputs, outputs, kernel, stride, padding, padding_mode=mode, **common)
+    return of_rank(library, "Conv", shape)(inputs, outputs, kernel, stride, padding, padding_mode=mode, **common)
 
 
-def last_layer(random):
+def last_layer(random, shape):
+    volume, average = tuple(range(2, len(shape))), of_rank(functional, "adaptive_avg_pool", shape)
     functions = {
-        "mean": lambda t: t.mean(VOLUME, keepdim=True),
-        "global pool": lambda t: functional.adaptive_avg_pool3d(t, 1),
-        "variance": lambda t: t.var(VOLUME, correction=0, keepdim=True),
+        "mean": lambda t: t.mean(volume, keepdim=True),
+        "global pool": lambda t: average(t, 1),
+        "variance": lambda t: t.var(volume, correction=0, keepdim=True),
         "clone": torch.clone,
         "view": lambda t: t.unsqueeze(1),
         "slice": lambda t: t[:, :1],
@@ -166,9 +170,8 @@ def random_network(random, input):
     network.results.append(len(values) - 1)
     for _ in range(random.choice([0, 0, 1, 2, 3])):
         source = random.choice([network.results[0], random.randrange(1, len(values))])
-        network.results.append(
-            len(values) - 1 if values[source].dim() == 5 and add(last_layer(random), source) else source
-        )
+        is_extended = values[source].dim() == input.dim() and add(last_layer(random, input.shape), source)
+        network.results.append(len(values) - 1 if is_extended else source)
     return network
 
 
@@ -176,7 +179,7 @@ def random_network(random, input):
 class Case:
     network: Network
     shapes: list
-    layout: torch.memory_format
+    is_channels_last: bool
     trains: bool
     autocast: torch.dtype | None
     allows_tf32: bool
@@ -185,16 +188,20 @@ class Case:
 
 def random_case(random):
     torch.manual_seed(random.randrange(2**31))
-    shape = (2, random.choice([1, 2, 3, 8, 8, 16]), random.randint(4, 6), random.randint(5, 8), random.randint(6, 11))
+    rank = chains.random_rank(random)
+    size = random.randint(4, 6), random.randint(5, 8), random.randint(6, 11) * (4 - rank)
+    shape = (2, random.choice([1, 2, 3, 8, 8, 16]), *size[-rank:])
     network, shapes = random_network(random, torch.randn(shape)), [shape]
     if random.random() < 0.3:
         network.eval()
     other = (3, shape[1], *(n + random.choice([0, 2, 3]) for n in shape[2:]))
     if random.random() < 0.3 and takes(network, other):
         shapes.append(other)
-    layout = random.choice([torch.contiguous_format, torch.contiguous_format, torch.channels_last_3d])
+    is_channels_last = random.random() < 0.3
     autocast = random.choice([None, None, None, torch.float16, torch.bfloat16])
-    return Case(network, shapes, layout, random.random() < 0.6, autocast, random.random() < 0.2, random.random() < 0.7)
+    return Case(
+        network, shapes, is_channels_last, random.random() < 0.6, autocast, random.random() < 0.2, random.random() < 0.7
+    )
 
 
 @torch.no_grad()

@@ -105,25 +105,28 @@ def assert_matches_float64(model, inputs, *, tolerance=1e-5, backward=True, comp
 def scattered(random, shape, dtype, device):
     """Random values in a random layout: default, channels-last, permuted, or a slice at an odd offset."""
     kind = random.choice(["default", "default", "channels-last", "channels-last", "permuted", "sliced"])
-    order = {"default": range(5), "channels-last": (0, 2, 3, 4, 1)}.get(kind) or random.sample(range(5), 5)
+    axes = range(len(shape))
+    order = {"default": axes, "channels-last": (0, *axes[2:], 1)}.get(kind) or random.sample(axes, len(axes))
     margin = kind == "sliced"
     whole = torch.empty_permuted([n + margin for n in shape], tuple(order), dtype=dtype, device=device).normal_()
-    return whole[(slice(margin, None),) * 5]
+    return whole[(slice(margin, None),) * len(shape)]
 
 
-def random_convolution(random, largest=(6, 14, 40)):
-    """A convolution, an input size and an output size."""
+def random_convolution(random, largest=(6, 14, 40), rank=3):
+    """Returns a convolution, an input size and an output size. Below rank 3, their first axes have length 1."""
     groups = random.choice([1, 1, 1, 1, 2, 3, 12])
     widths = [1, 1, 2] if groups > 3 else [1, 2, 3, 4, 7, 8, 9, 16, 24]
     inputs, outputs = (groups * random.choice(widths + [45] * (groups == 1)) for _ in range(2))
-    kernel = [random.choice([1, 2, 3, 3, 3, 4, 5]) for _ in range(3)]
-    stride, dilation = ([random.choice([1, 1, 1, 2, 2, 3][:reach]) for _ in range(3)] for reach in (6, 4))
-    padding = [random.choice([0, 1, 1, 2, 3]) for _ in range(3)]
+    kernel = [random.choice([1, 2, 3, 3, 3, 4, 5]) for _ in range(rank)]
+    stride, dilation = ([random.choice([1, 1, 1, 2, 2, 3][:reach]) for _ in range(rank)] for reach in (6, 4))
+    padding = [random.choice([0, 1, 1, 2, 3]) for _ in range(rank)]
     transposed = random.random() < 0.4
     weight_shape = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
     convolution = Convolution.of_weight((*weight_shape, *kernel), stride, padding, dilation, transposed, groups)
+    stride, dilation = convolution.stride, convolution.dilation
     while True:
         size = [random.randint(1, max(2, n // s) if transposed else n) for n, s in zip(largest, stride, strict=True)]
+        size[: 3 - rank] = [1] * (3 - rank)
         extra = [random.randrange(max(s, d)) * transposed for s, d in zip(stride, dilation, strict=True)]
         output_size = tuple(n + more for n, more in zip(convolution.output_size(size), extra, strict=True))
         if min(output_size) > 0 and reaches_input(convolution, size, output_size):

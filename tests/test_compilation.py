@@ -3,24 +3,27 @@
 import re
 
 import pytest
-from plans import LAYER_PASSES, layer_problem, problem_decisions
+from plans import IMAGE_PASSES, LAYER_PASSES, layer_problem, problem_decisions
 from support import SCALED
 
 import voxfuse
-from voxfuse.bench.problems import CORE, PROBLEMS
+from voxfuse.bench.chains import CHAINS
+from voxfuse.bench.problems import PROBLEMS
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.ops.loader import program_of
 from voxfuse.ops.plans import best_plan
+from voxfuse.ops.timers import CostModel
 from voxfuse.planner.arch import H100, WARPGROUP, describe_gpu
-from voxfuse.planner.cudnn_model import fallback_reason
 from voxfuse.runtime.nvrtc import compile_with_report
 
 
 def assert_compiles_cleanly(problem, plan, gpu):
     program, registers = program_of(problem, plan), plan.kernel.registers
     main = max(program.launches, key=lambda launch: launch.shared_bytes)
-    _, report = compile_with_report(program.source, gpu.architecture)
+    cubin, report = compile_with_report(program.source, gpu.architecture)
     assert main.shared_bytes <= gpu.shared_bytes
+    # The driver reserves about 3.5 GB of device memory for a module that imports a system call.
+    assert b"__cuda_syscall" not in cubin
     # The register model is fitted to Hopper. Elsewhere it may miss by a few.
     assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= (0 if gpu is H100 else 64), report
     # C7508 is an ignored setmaxnreg, and C7510 to C7520 are serialised wgmma.
@@ -46,31 +49,46 @@ def test_problems_on_hopper(name):
 def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
     plan = best_plan(problem, H100)
-    if reason := fallback_reason(problem, plan.schedule.seconds, H100):
+    if reason := CostModel(H100).fallback_reason(problem, plan.schedule.seconds):
         channels = problem.convolution.group_inputs, problem.convolution.group_outputs
         assert max(channels) >= 128 or (which == "weight-gradient" and min(channels) >= 64), reason
     else:
         assert_compiles_cleanly(problem, plan, H100)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 120])
-@pytest.mark.parametrize("name", [*CORE, "nnunet_32_32", "mednext_depthwise3"])
+def problems_of(name, gpu):
+    if isinstance(name, tuple):
+        return [layer_problem(*name, CHANNELS_LAST)]
+    with voxfuse.strict():
+        return [decision.problem for decision in problem_decisions(name, gpu)]
+
+
+@pytest.mark.parametrize("name", [*CHAINS, *IMAGE_PASSES][:: 1 if SCALED else 4], ids=str)
+def test_images_and_signals_on_hopper(name):
+    for problem in problems_of(name, H100):
+        assert_compiles_cleanly(problem, best_plan(problem, H100), H100)
+
+
+EVERYWHERE = [(name, capability) for name in [*PROBLEMS, *LAYER_PASSES] for capability in (80, 86, 89, 100, 120)]
+
+
+@pytest.mark.parametrize(("name", "capability"), EVERYWHERE[:: 1 if SCALED else 23], ids=str)
 def test_other_gpus(name, capability):
     gpu = describe_gpu(capability, 100)
-    with voxfuse.strict():
-        if name in PROBLEMS:
-            problems = [decision.problem for decision in problem_decisions(name, gpu)]
-        else:
-            problems = [layer_problem(name, which, CHANNELS_LAST) for which in ("forward", "weight-gradient")]
-    for problem in problems:
+    for problem in problems_of(name, gpu):
         assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)
 
 
-@pytest.mark.parametrize("capability", [120, 121])
-def test_bulk_copies_need_no_system_call(capability):
-    """The driver reserves about 3.5 GB of device memory for a module that imports one."""
-    gpu, problem = describe_gpu(capability, 100), layer_problem("nnunet_32_32", "forward", CHANNELS_LAST)
+def test_bulk_copies_need_no_system_call():
+    gpu, problem = describe_gpu(120, 100), layer_problem("nnunet_32_32", "forward", CHANNELS_LAST)
     plan = best_plan(problem, gpu)
     assert plan.kernel.packed_bytes, "only weights that a launch has packed arrive by a bulk copy"
-    cubin, _ = compile_with_report(program_of(problem, plan).source, gpu.architecture)
-    assert b"__cuda_syscall" not in cubin
+    assert_compiles_cleanly(problem, plan, gpu)
+
+
+@pytest.mark.parametrize(("architecture", "start"), [("sm_129", b"\x7fELF"), ("sm_990", b"//")])
+def test_a_gpu_that_is_newer_than_nvrtc(architecture, start):
+    """It gets the cubin of an earlier GPU of its major version, or else PTX for the driver to compile."""
+    problem = layer_problem("nnunet_head", "forward", CHANNELS_LAST)
+    source = program_of(problem, best_plan(problem, describe_gpu(120, 100))).source
+    assert compile_with_report(source, architecture)[0].startswith(start)

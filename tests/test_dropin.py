@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from chains import random_rank
 from networks import UNet
 from support import (
     DTYPES,
@@ -24,33 +25,35 @@ from torch.utils._pytree import tree_map_only
 import voxfuse
 from voxfuse import functional, ops
 from voxfuse.backend import compile_graph
+from voxfuse.ops.dispatch import FORCED
 from voxfuse.testing.accuracy import randomise
 
 
 def random_module_arguments(random):
-    convolution, size, output_size = random_convolution(random, (5, 9, 12))
-    c = convolution
+    rank = random_rank(random)
+    c, size, output_size = random_convolution(random, [(1, 1, 90), (1, 14, 20), (5, 9, 12)][rank - 1], rank)
+    extra, size, output_size = c.output_padding(size, output_size)[-rank:], size[-rank:], output_size[-rank:]
+    kernel, stride, padding, dilation = (values[-rank:] for values in (c.kernel, c.stride, c.padding, c.dilation))
     arguments = {
         "in_channels": c.in_channels,
         "out_channels": c.out_channels,
-        "kernel_size": c.kernel,
-        "stride": c.stride,
-        "padding": c.padding,
-        "dilation": c.dilation,
+        "kernel_size": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
         "groups": c.groups,
         "bias": random.random() < 0.6,
     }
     if c.transposed:
-        extra = c.output_padding(size, output_size)
-        by_size = random.random() < 0.5 and all(map(int.__lt__, extra, c.stride))
+        by_size = random.random() < 0.5 and all(map(int.__lt__, extra, stride))
         call = {"output_size": output_size} if by_size else {}
-        return "ConvTranspose3d", arguments | ({} if by_size else {"output_padding": extra}), size, call
+        return f"ConvTranspose{rank}d", arguments | ({} if by_size else {"output_padding": extra}), size, call
     if random.random() < 0.3:
         arguments |= {"stride": 1, "padding": random.choice(["same", "valid"])}
     arguments["padding_mode"] = random.choice(["zeros", "zeros", "reflect", "replicate", "circular"])
     if arguments["padding_mode"] != "zeros" or arguments["padding"] == "valid":
-        size = [max(n, 4, k * d) for n, k, d in zip(size, c.kernel, c.dilation, strict=True)]
-    return "Conv3d", arguments, size, {}
+        size = [max(n, 4, k * d) for n, k, d in zip(size, kernel, dilation, strict=True)]
+    return f"Conv{rank}d", arguments, size, {}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -66,13 +69,14 @@ def test_any_arguments(device, seed, launches, monkeypatch):
     ours = getattr(voxfuse.nn, kind)(**arguments, device=device, dtype=DTYPES[precision])
     exact = getattr(torch.nn, kind)(**arguments, dtype=torch.float64)
     exact.load_state_dict(ours.state_dict())
-    ours.to(memory_format=random.choice([torch.contiguous_format, torch.channels_last_3d]))
+    if random.random() < 0.5:
+        ours.weight.data = ours.weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
 
     input = scattered(random, (random.randint(1, 3), arguments["in_channels"], *size), DTYPES[precision], device)
     input = (input[0] if random.random() < 0.15 else input).requires_grad_()
     exact_input = input.detach().cpu().double().requires_grad_()
     output, exact_output = ours(input, **call), exact(exact_input, **call)
-    gradient = scattered(random, (1, *output.shape)[-5:], output.dtype, device).view(output.shape)
+    gradient = scattered(random, (1, *output.shape)[-2 - len(size) :], output.dtype, device).view(output.shape)
     found = torch.autograd.grad(output, [input, *ours.parameters()], gradient)
     wanted = torch.autograd.grad(exact_output, [exact_input, *exact.parameters()], gradient.cpu().double())
 
@@ -82,12 +86,13 @@ def test_any_arguments(device, seed, launches, monkeypatch):
         assert relative_error(result, expected) < TOLERANCES[precision]
 
 
-def test_pytorchs_own_samples_and_errors(device):
-    result = run_python(Path(__file__).with_name("opinfo_samples.py"), str(device))
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_pytorchs_own_samples_and_errors(device, rank):
+    result = run_python(Path(__file__).with_name("opinfo_samples.py"), device, f"conv{rank}d", f"conv_transpose{rank}d")
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("kind", ["Conv3d", "ConvTranspose3d"])
+@pytest.mark.parametrize("kind", voxfuse.nn.__all__)
 def test_same_seed_gives_pytorchs_state(kind):
     states = []
     for library in (torch.nn, voxfuse.nn):
@@ -102,7 +107,7 @@ def test_operators_keep_their_promises(device, channels, layout):
     """Among them that fake strides are the real ones."""
     shapes = (2, channels, 3, 4, 5), (channels, channels, 3, 3, 3), (2, channels, 3, 4, 5)
     input, weight, gradient = (torch.randn(s, device=device).to(memory_format=layout).requires_grad_() for s in shapes)
-    geometry = (True, [1] * 3, [1] * 3, [1] * 3, False, 1)
+    geometry = (FORCED, [1] * 3, [1] * 3, [1] * 3, False, 1)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(ops.convolve, (input, weight, None, [3, 4, 5], *geometry), test_utils=checks)
     torch.library.opcheck(ops.weight_gradient, (input, gradient, weight.detach(), *geometry), test_utils=checks)
@@ -242,7 +247,7 @@ def test_a_declined_layer_keeps_the_operators_strides(launches):
     """Wide enough that the planner prefers PyTorch, whose result must still be what the fake promised."""
     input = torch.randn(1, 256, 4, 4, 4).bfloat16().to(memory_format=torch.channels_last_3d).requires_grad_()
     weight = torch.randn(256, 256, 3, 3, 3).bfloat16().requires_grad_()
-    output = ops.convolve(input, weight, None, [4] * 3, False, [1] * 3, [1] * 3, [1] * 3, False, 1)
+    output = ops.convolve(input, weight, None, [4] * 3, 0, [1] * 3, [1] * 3, [1] * 3, False, 1)
     assert not launches
     assert output.is_contiguous(memory_format=torch.channels_last_3d)
     assert relative_error(output, torch.conv3d(input.double(), weight.double(), padding=1)) < 1e-2

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 import torch
+from chains import random_rank
 from support import (
     DTYPES,
     TOLERANCES,
@@ -31,7 +32,7 @@ from voxfuse.ir.region import (
     Region,
 )
 from voxfuse.ops.loader import LoadedProgram
-from voxfuse.planner.plan import all_plans, search_plan
+from voxfuse.planner.plan import all_plans, search_plans
 from voxfuse.runtime import emulator
 from voxfuse.runtime.headers import with_headers
 
@@ -54,8 +55,8 @@ def with_random_index(random, problem):
 
 def run_random_plan(random, problem, inputs, weight, operands):
     gpu = random_gpu(random, weight.device)
-    plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
-    print(problem, plan.kernel, plan.schedule, sep="\n")
+    plan = random.choice([*all_plans(problem, gpu), *search_plans(problem, gpu)])
+    print(problem, plan, plan.schedule, sep="\n")
     outputs = [
         torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=weight.device)
         for output, layout in zip(problem.region.outputs, problem.outputs, strict=True)
@@ -67,7 +68,7 @@ def run_random_plan(random, problem, inputs, weight, operands):
 
 def random_operands(random, device, largest):
     precision = random.choice(list(TOLERANCES))
-    convolution, size, output_size = random_convolution(random, largest)
+    convolution, size, output_size = random_convolution(random, largest, random_rank(random))
     input = scattered(random, (random.randint(1, 3), convolution.in_channels, *size), DTYPES[precision], device)
     weight = scattered(random, convolution.weight_shape, DTYPES[precision], device)
     return precision, convolution, input, weight, output_size
@@ -92,7 +93,7 @@ def test_the_emulator_catches_a_missing_proxy_fence(monkeypatch):
     input, weight, output = torch.randn(1, 64, 3, 8, 8), torch.randn(8, 64, 3, 3, 3), torch.empty(1, 8, 1, 6, 6)
     convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1)
     problem = RegionProblem(Region.plain(convolution, "float32", DEFAULT_ORDER), layout_of(input), (), (1, 6, 6), True)
-    plan = search_plan(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
+    plan, *_ = search_plans(problem, replace(EMULATED_GPU, main_loop="mma.sync", shared_bytes=32 * 1024))
     assert not plan.kernel.resident_weights
     LoadedProgram(problem, plan, input.device)([input], weight, [], [output])
     assert relative_error(output, torch.conv3d(input.double(), weight.double())) < TOLERANCES["tf32"]
@@ -167,8 +168,8 @@ def test_epilogue_visitors(device, seed):
 
 def random_wgrad_program(random, problem, weight):
     gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
-    plan = random.choice([*all_plans(problem, gpu), search_plan(problem, gpu)])
-    print(problem, plan.kernel, plan.schedule, sep="\n")
+    plan = random.choice([*all_plans(problem, gpu), *search_plans(problem, gpu)])
+    print(problem, plan, plan.schedule, sep="\n")
     return LoadedProgram(problem, plan, weight.device, layout_of(weight))
 
 
@@ -193,7 +194,7 @@ def random_piece(random, shape, upsampling, dtype, device):
     tensors = [scattered(random, [n // f for n, f in zip(shape, (1, 1, *upsampling), strict=True)], dtype, device)]
     exact, piece = tensors[0].cpu().double(), Piece(upsampling)
     if random.random() < 0.7:
-        shapes = (shape[0], shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
+        shapes = (random.choice([1, shape[0]]), shape[1], 1, 1, 1), (1, random.choice([1, shape[1]]), 1, 1, 1)
         tensors += [scattered(random, each, random.choice([dtype, torch.float32]), device) for each in shapes]
         exprs = (
             Expr("operand"),
@@ -213,10 +214,11 @@ def random_prologue(random, dtype, device):
     """A prologue, its tensors and the input that they make before the padding."""
     rows, columns = (24, 72) if device.type == "cuda" else (12, 18)
     shape = [random.randint(1, 2), random.choice([8, 16, 24]), 0, random.choice([6, rows]), random.choice([6, columns])]
-    shape[2], axis, parts = random.choice([4, 6]), random.choice([1, 2]), []
+    shape[2], parts = random.choice([1, 4, 6]), []
+    axis = random.choice([1, 2][: shape[2]])
     for _ in range(random.randint(1, 3)):
         shape[axis] = random.choice([8, 16, 32] if axis == 1 else [2, 4])
-        upsampling = (random.choice([1, 1, 2]), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2, 3]))
+        upsampling = (min(shape[2], random.choice([1, 1, 2])), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2, 3]))
         parts.append(random_piece(random, shape, upsampling, dtype, device))
     pieces, tensors, values = zip(*parts, strict=True)
     edges = tuple(random.choice(["Zeros", "Zeros", "Replicate", "Reflect"]) for _ in range(3))
@@ -232,7 +234,7 @@ def test_prologues(device, seed):
     prologue, tensors, exact = random_prologue(random, dtype, device)
     channels, befores = exact.shape[1], [random.randint(0, min(2, n - 1)) for n in exact.shape[2:]]
     for axis, (edge, before) in enumerate(zip(prologue.edges, befores, strict=True)):
-        amounts = [0, 0] * (2 - axis) + [before, random.randint(0, 1)] + [0, 0] * axis
+        amounts = [0, 0] * (2 - axis) + [before, random.randint(0, exact.shape[2 + axis] > 1)] + [0, 0] * axis
         exact = torch.nn.functional.pad(exact, amounts, edge.lower().replace("zeros", "constant"))
 
     groups = random.choice([1, 1, 1, channels])
@@ -254,3 +256,35 @@ def test_prologues(device, seed):
     program = random_wgrad_program(random, WgradProblem(convolution, input, layout_of(gradient), allow_tf32), weight)
     program(tensors, weight.fill_(torch.nan), [gradient], [])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_orientation_of_an_image(device, transposed):
+    """The epilogue has an operand for each sample, which varies in space once samples are rows, and a pool."""
+    input, weight = torch.randn(3, 8, 1, 6, 9, device=device), torch.randn(8, 8, 1, 3, 2, device=device)
+    convolution = Convolution.of_weight(weight.shape, (1, 2, 1), (0, 1, 0), (1,), transposed, 1)
+    size, scales = convolution.output_size(input.shape[2:]), torch.randn(3, 8, 1, 1, 1, device=device)
+    exact_weight = weight.cpu().double().requires_grad_()
+    exact, gradient = exact_convolution(convolution, input, exact_weight, size), torch.randn(3, 8, *size, device=device)
+    exact.backward(gradient.cpu().double())
+
+    output = Output(2, 8, "float32", reduction="Max", window=(1, 2, 2))
+    region = Region(convolution, (Expr("convolution"), Expr("operand"), Expr("Multiply", (0, 1))), (output,))
+    forward = RegionProblem(region, layout_of(input), (layout_of(scales),), size, False)
+    wgrad = WgradProblem.of(convolution, layout_of(input), layout_of(gradient), False)
+    for problem, orientations in ((forward, 3), (wgrad, 2)):
+        plans = {plan.config.orientation: plan for plan in search_plans(problem, gpu_of(device))}
+        assert len(plans) == orientations
+        for plan in plans.values():
+            program = LoadedProgram(problem, plan, device)
+            if problem is forward:
+                result = torch.full(problem.outputs[0].shape, torch.nan, device=device)
+                program([input], weight, [scales], [result])
+                assert relative_error(result, reduce_exactly(exact.detach() * scales.cpu(), output)) < 1e-5
+            else:
+                result, (first, second) = (
+                    torch.full_like(weight, torch.nan),
+                    (input, gradient)[:: -1 if transposed else 1],
+                )
+                program([first], result, [second], [])
+                assert relative_error(result, exact_weight.grad) < 1e-5

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import voxfuse
 from voxfuse.bench.problems import Apply
 from voxfuse.config import CompileSettings
-from voxfuse.graph.fusion import choice
+from voxfuse.ops.timers import CostModel
 from voxfuse.testing.accuracy import randomise
 
 
@@ -261,11 +261,11 @@ def test_distributed_data_parallel(tmp_path):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monkeypatch, autocast):
-    def wide_layers_lose(problem, seconds, gpu):
+    def wide_layers_lose(timer, problem, seconds):
         return "too wide" if 16 in getattr(problem, "region", problem).convolution.weight_shape[:2] else None
 
     monkeypatch.setattr(CompileSettings, "forces", lambda *_: False)
-    monkeypatch.setattr(choice, "fallback_reason", wide_layers_lose)
+    monkeypatch.setattr(CostModel, "fallback_reason", wide_layers_lose)
     model, input = randomise(UNet()).to(device), volume(device, 2, 1, 4, 8, 8)
     with torch._inductor.config.patch(fx_graph_cache=False), torch.autocast(device.type, torch.float16, autocast):
         assert_matches_float64(model, [input], compiler=through_inductor, tolerance=3e-5)

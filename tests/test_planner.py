@@ -15,7 +15,7 @@ from voxfuse.ops import plans
 from voxfuse.ops.loader import program_of
 from voxfuse.ops.plans import LayerPlans, best_plan
 from voxfuse.planner.arch import H100, describe_gpu
-from voxfuse.planner.plan import all_plans, plan_with, read_config, search_plan
+from voxfuse.planner.plan import all_plans, plan_with, read_config, search_plans
 
 A100 = describe_gpu(80, 108)
 KINDS = ["forward", "wgrad"]
@@ -24,7 +24,7 @@ import sys, torch, voxfuse
 from voxfuse.ops import plans
 from voxfuse.runtime import cache
 if sys.argv[1] == "warm":
-    plans.search_plan = cache._store = None
+    plans.search_plans = cache._store = None
 device = "cuda" if torch.cuda.is_available() else "cpu"
 layer = voxfuse.nn.Conv3d(2, 4, (1, 3, 3), bias=False).to(device)
 with voxfuse.strict(), voxfuse.emulate():
@@ -52,7 +52,7 @@ def searches(monkeypatch, tmp_path):
     problems = []
     monkeypatch.setenv("VOXFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        plans, "search_plan", lambda problem, gpu: problems.append(problem) or search_plan(problem, gpu)
+        plans, "search_plans", lambda problem, gpu: problems.append(problem) or search_plans(problem, gpu)
     )
     best_plan.cache_clear()
     return problems
@@ -65,7 +65,7 @@ def test_the_text_of_a_config_gives_its_plan_back(kind):
         convolution, size, output_size = random_convolution(random, (6, 30, 90))
         order, dtype = random.choice([CHANNELS_LAST, DEFAULT_ORDER]), random.choice(["float32", "float16"])
         problem, gpu = problem_of(kind, convolution, 2, size, output_size, order, dtype), random.choice([H100, A100])
-        found = [*all_plans(problem, gpu), search_plan(problem, gpu)]
+        found = [*all_plans(problem, gpu), search_plans(problem, gpu)[0]]
         for plan in random.choices(found, k=30):
             assert plan_with(problem, gpu, read_config(plan.config.as_text())) == plan
 
@@ -74,7 +74,7 @@ def test_the_text_of_a_config_gives_its_plan_back(kind):
 def test_the_last_resort_is_rebuilt_too(kind):
     problem = problem_of(kind, cube_filter(16, 5, dilation=40), 1, (170, 170, 170))
     assert not any(all_plans(problem, H100))
-    plan = search_plan(problem, H100)
+    plan, *_ = search_plans(problem, H100)
     assert plan_with(problem, H100, plan.config) == plan
 
 
@@ -136,7 +136,7 @@ def test_constants_that_differ_only_in_the_sign_of_zero_get_their_own_kernels():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_first_config_gives_its_own_plan_without_a_search(kind, searches):
     first, *others = (problem_of(kind, cube_filter(64), 1, (n, n, n)) for n in (21, 128, 6, 75))
-    expected = search_plan(first, H100)
+    expected, *_ = search_plans(first, H100)
     layer = LayerPlans(read_config(expected.config.as_text()))
     assert layer.choose(first, H100, False) == expected
     for problem in others:
@@ -167,7 +167,7 @@ def test_later_sizes_share_a_few_kernels_and_lose_little(kind, channels, longest
 
 def test_a_size_that_suits_a_known_kernel_is_not_searched(searches):
     first, deeper = (problem_of("forward", cube_filter(32), samples, (128, 128, 128)) for samples in (2, 4))
-    plan = search_plan(first, H100)
+    plan, *_ = search_plans(first, H100)
     assert LayerPlans(plan.config).choose(deeper, H100, False).kernel == plan.kernel
     assert not searches
 

@@ -1,6 +1,7 @@
 """Real programs keep our kernels where Dynamo stops: at hooks, tensor subclasses, breaks and its own limits."""
 
 import copy
+import functools
 import io
 import logging
 import time
@@ -8,7 +9,7 @@ import time
 import numpy
 import pytest
 import torch
-from networks import Decoder, UNet
+from networks import CausalConv3d, Decoder, UNet
 from pytest import importorskip
 from support import assert_matches_float64, graphs_traced, relative_error, run_python, through_inductor
 from torch import nn
@@ -18,6 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import voxfuse
 from voxfuse.backend import progress
 from voxfuse.bench.problems import Apply
+from voxfuse.graph.fusion import fuse as fusion
+from voxfuse.graph.match.nodes import value
 from voxfuse.testing.accuracy import randomise
 
 
@@ -47,6 +50,31 @@ def test_without_compiling(device, launches, full_float32):
     assert (seen.fused, seen.eager, seen.pytorch, graphs_traced()) == (0, 15, 0, 0)
     assert "compile=False" in str(seen)
     assert len(launches) >= 15
+
+
+@pytest.mark.gpu
+def test_pytorch_takes_the_first_call_while_the_kernels_compile(launches, monkeypatch, tmp_path):
+    monkeypatch.setenv("VOXFUSE_CACHE_DIR", str(tmp_path))
+    model = nn.Sequential(nn.Conv3d(13, 16, 3), nn.Conv3d(16, 11, 3)).cuda()
+    x, exact = volume("cuda", 2, 13, 64, 64, 64), copy.deepcopy(model).double()
+    voxfuse.optimize(model, compile=False)
+    for places in [(0, 2), (2, 0)]:
+        with voxfuse.watch() as seen, torch.no_grad():
+            assert relative_error(model(x), exact(x.double())) < 2e-3
+        assert (seen.eager, seen.pytorch) == places
+        assert ("was compiling" in str(seen)) == bool(seen.pytorch)
+    assert len(launches) == 2
+
+
+def test_without_triton_the_eager_tier_takes_over_with_one_warning(launches, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(voxfuse.api, "find_spec", lambda name: None)
+    monkeypatch.setattr(voxfuse.api, "_lacks_triton", functools.cache(voxfuse.api._lacks_triton.__wrapped__))
+    with pytest.warns(UserWarning, match="needs Triton") as warnings:
+        models = [voxfuse.optimize(block()) for _ in range(2)]
+    with voxfuse.emulate():
+        models[1](volume("cpu"))
+    assert (len(warnings), len(launches), graphs_traced()) == (1, 1, 0)
 
 
 def test_without_compiling_neither_dynamo_nor_triton_is_loaded():
@@ -234,6 +262,63 @@ def test_dynamic_serves_every_size_with_one_graph(device, launches, full_float32
         assert sum("Piece<0, 0, 1, 2, 2" in program.source for program in launches) == 4, "forward and wgrad, twice"
 
 
+def test_sizes_that_a_unet_divides_become_multiples(device, launches, full_float32, monkeypatch):
+    sizes, fuse = [], fusion.fuse
+    monkeypatch.setattr(fusion, "fuse", lambda conv, *rest: sizes.append(str(value(conv.node))) or fuse(conv, *rest))
+    model = through_inductor(randomise(UNet(rank=2)).to(device), dynamic=True)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        for size in [(6, 8), (10, 4)]:
+            assert_matches_float64(model, [volume(device, 2, 1, *size)], compiler=lambda same: same, tolerance=3e-5)
+    assert graphs_traced() == 1
+    assert len(sizes) == 10
+    assert not any("//" in each for each in sizes)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        model(volume(device, 2, 1, 7, 8))
+
+
+class Streaming(nn.Module):
+    """Keeps its last two input frames in a list, as the decoders of video models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.causal = nn.Conv3d(2, 8, 1), CausalConv3d(8, 2, 3)
+
+    def forward(self, x, cache, is_first=False):
+        x, before = self.first(x).tanh(), cache[0]
+        latest = x.clone() if before is None else torch.cat([before[:, :, -1:], x], 2)
+        cache[0] = latest if latest.shape[2] <= 2 else None
+        return self.causal(x, before)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_frame_cache_is_read_in_place(device, launches, full_float32, dynamic):
+    model = Streaming().to(device)
+    exact, caches = copy.deepcopy(model).double(), ([None], [None])
+    voxfuse.optimize(model, dynamic=dynamic)
+    for keywords in ({}, {}, {}, {}, {"is_first": False}):
+        x = volume(device, 1, 2, 1, 4, 5)
+        assert relative_error(model(x, caches[0], **keywords), exact(x.double(), caches[1])) < 1e-5
+        assert relative_error(caches[0][0], caches[1][0]) < 1e-5
+    assert graphs_traced() == 3
+    assert caches[0][0].is_contiguous(memory_format=torch.channels_last_3d)
+    assert "Piece<1, 1, " in launches[-1].source
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("use", ["viewed", "returned"])
+def test_a_list_that_is_more_than_a_cache_keeps_pytorchs_strides(device, use):
+    class Keeping(nn.Conv3d):
+        def forward(self, x, cache):
+            x, before = super().forward(x), cache[0]
+            cache[0] = torch.cat([before[:, :, -1:], x], 2)
+            return cache[0] if use == "returned" else before.view(-1).sum()
+
+    model, cache = voxfuse.optimize(Keeping(2, 8, 1).to(device)), [volume(device, 1, 8, 2, 3, 4)]
+    model(volume(device, 1, 2, 1, 3, 4), cache)
+    assert cache[0].is_contiguous()
+
+
 # ---- Other compilers and tracers ----
 
 
@@ -311,7 +396,7 @@ def test_restore(device, launches):
     assert vars(model[0]).keys() == vars(torch.load(io.BytesIO(before.getvalue()), weights_only=False)[0]).keys()
 
 
-@pytest.mark.parametrize("arguments", [{"compile": "no"}, {"dynamic": 1}, {"mode": "max-autotune"}])
+@pytest.mark.parametrize("arguments", [{"compile": "no"}, {"dynamic": 1}, {"tune": "yes"}, {"mode": "max-autotune"}])
 def test_a_wrong_argument_leaves_the_model_as_it_was(arguments):
     model = block()
     before = dict(vars(model))
@@ -351,7 +436,7 @@ def test_explain_covers_breaks_and_the_backward_pass():
 
 def test_explain_shows_the_kernels_that_run(device, launches, monkeypatch):
     kernels, launch = [], voxfuse.ops.loader.LoadedProgram.__call__
-    record = lambda self, *tensors: kernels.append(str(self.plan.kernel)) or launch(self, *tensors)  # noqa: E731
+    record = lambda self, *tensors: kernels.append(str(self.plan)) or launch(self, *tensors)  # noqa: E731
     monkeypatch.setattr(voxfuse.ops.loader.LoadedProgram, "__call__", record)
     model, x = through_inductor(UNet().to(device)), volume(device, 2, 1, 4, 8, 8)
     lines = str(voxfuse.explain(model, x)).splitlines()

@@ -71,15 +71,16 @@ def differences(case, network, compiled, input):
 
 def without_drop_ins(network):
     for layer in network.modules():
-        if isinstance(layer, (voxfuse.nn.Conv3d, voxfuse.nn.ConvTranspose3d)):
-            layer.__class__ = type(layer).__base__
+        if type(layer).__module__ == "voxfuse.nn":
+            layer.__class__ = getattr(torch.nn, type(layer).__name__)
     return network
 
 
 def faults(case, network, compiled, device):
     for shape in case.shapes:
         for _ in range(3):
-            input = torch.randn(shape, device=device).contiguous(memory_format=case.layout)
+            input = torch.randn(shape, device=device)
+            input = input.movedim(1, -1).contiguous().movedim(-1, 1) if case.is_channels_last else input
             wrong, imprecise = differences(case, network, compiled, input)
             if wrong or not imprecise:
                 break

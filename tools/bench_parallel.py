@@ -24,11 +24,12 @@ from rich.console import Console
 from torch._inductor.output_code import CompiledFxGraph
 
 from voxfuse.bench import measure, present
-from voxfuse.bench.networks import NETWORKS
+from voxfuse.bench.networks import FURTHER_NETWORKS, NETWORKS
 from voxfuse.bench.workloads import find_workloads
 from voxfuse.testing import timing
 from voxfuse.testing.accuracy import randomise, varied
 
+ALL_NETWORKS = NETWORKS | FURTHER_NETWORKS
 DEVICE = torch.device("cuda", 0)
 PROCESSES = multiprocessing.get_context("fork")
 GPU = PROCESSES.Lock()
@@ -114,7 +115,7 @@ def work(name, contestants, built, results):
     (workload,), accuracy, floor = find_workloads([name]), None, None
     turns = Turns(workload.trains)
     # The other workloads have all their contestants in one process, where the second must not free its strides.
-    torch._dynamo.config.automatic_dynamic_shapes = name in NETWORKS
+    torch._dynamo.config.automatic_dynamic_shapes = name in ALL_NETWORKS
     try:
         checked, inputs, twins, ours = build(workload, contestants, built)
         steps, first_calls = {each: measure.step_of(workload, *twin) for each, twin in twins.items()}, {}
@@ -133,7 +134,7 @@ def work(name, contestants, built, results):
         with COMPILING.get_lock():
             COMPILING.value -= 1
         turns.give_back()
-    while COMPILING.value > (os.cpu_count() // 4 if name in NETWORKS else 0):
+    while COMPILING.value > (os.cpu_count() // 4 if name in ALL_NETWORKS else 0):
         time.sleep(0.2)
 
     CompiledFxGraph.__call__ = turns.run
@@ -155,7 +156,7 @@ def in_own_cache(*arguments):
 def jobs_of(workload):
     """The contestants of each process. A network has one for each compilation."""
     contestants = measure.contestants(workload)
-    if workload.name not in NETWORKS:
+    if workload.name not in ALL_NETWORKS:
         yield contestants
         return
     for compiled in (each for each in contestants if each.compiles):

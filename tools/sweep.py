@@ -3,11 +3,8 @@
 python tools/sweep.py timings.pickle
 """
 
-import os
 import pickle
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -17,12 +14,11 @@ from rich.progress import track
 import voxfuse
 from voxfuse.bench.problems import PROBLEMS
 from voxfuse.config import gpu_of
-from voxfuse.ir.problem import WgradProblem
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
-from voxfuse.ops.loader import LoadedProgram, program_of
+from voxfuse.ops.loader import program_of
+from voxfuse.ops.stopwatch import time_plans
 from voxfuse.planner.plan import all_plans
-from voxfuse.runtime.nvrtc import cubin_of
-from voxfuse.testing import timing
+from voxfuse.runtime.nvrtc import start_compiling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from plans import LAYER_PASSES, layer_problem, problem_decisions
@@ -37,34 +33,21 @@ def problems(gpu):
 
 
 def plans(problem, gpu):
-    """Those that the model likes best, and some that it puts within twice their time."""
+    """Returns those that the model likes best, and some that it puts within twice their time."""
     ranked = sorted(all_plans(problem, gpu), key=lambda plan: plan.schedule.seconds)
     near = [plan for plan in ranked[BEST_PLANS:] if plan.schedule.seconds < 2 * ranked[0].schedule.seconds]
     return ranked[:BEST_PLANS] + Random(0).sample(near, min(len(near), FURTHER_PLANS))
 
 
-def random_tensors(problem, device):
-    def random(layout):
-        values = torch.randn(layout.span, dtype=getattr(torch, layout.dtype), device=device)
-        return values.as_strided(layout.shape, layout.strides)
-
-    inputs, is_wgrad = list(map(random, problem.input.tensors)), isinstance(problem, WgradProblem)
-    operands, outputs = ([problem.gradient], []) if is_wgrad else (problem.operands, problem.outputs)
-    weight = inputs[0].new_empty(problem.convolution.weight_shape).normal_()
-    return inputs, weight, list(map(random, operands)), list(map(random, outputs))
-
-
 def main(path):
     device = torch.device("cuda", 0)
     gpu, timings = gpu_of(device), []
-    with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for problem in track(problems(gpu), "Timing"):
-            chosen = plans(problem, gpu)
-            sources = [program_of(problem, plan).source for plan in chosen]
-            list(compilers.map(partial(cubin_of, architecture=gpu.architecture), sources))
-            tensors = random_tensors(problem, device)
-            calls = {plan.kernel: partial(LoadedProgram(problem, plan, device), *tensors) for plan in chosen}
-            timings.append((problem, {kernel: timing.cost_of(call).milliseconds for kernel, call in calls.items()}))
+    for problem in track(problems(gpu), "Timing"):
+        chosen = plans(problem, gpu)
+        for plan in chosen:
+            start_compiling(program_of(problem, plan).source, gpu.architecture)
+        times = time_plans(problem, chosen, device)
+        timings.append((problem, {plan.kernel: 1e3 * seconds for plan, seconds in zip(chosen, times, strict=True)}))
     Path(path).write_bytes(pickle.dumps((gpu, timings)))
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from voxfuse._compat import eager
 from voxfuse.ir.dtypes import ELEMENT_BYTES
-from voxfuse.planner.arch import H100, OLDEST_CAPABILITY, Gpu, describe_gpu
+from voxfuse.planner.arch import H100, OLDEST_CAPABILITY, Gpu, describe_gpu, describe_unknown_gpu, is_known
 
 # Few multiprocessors, so that blocks loop over several items even at the sizes that a CPU can emulate.
 EMULATED_GPU = replace(H100, multiprocessors=4)
@@ -26,6 +26,8 @@ class _Switches(threading.local):
     def __init__(self) -> None:
         # Not class attributes, which Dynamo in PyTorch 2.11 would read in place of the thread's own.
         self.strict = self.emulate = False
+        # The eager tier sets these for each convolution that it runs.
+        self.policy, self.cause = 0, ""
 
 
 switches = _Switches()
@@ -42,8 +44,9 @@ def _switched_on(name: str) -> Iterator[None]:
 
 
 def strict() -> AbstractContextManager[None]:
-    """Within this block a 3D convolution that voxfuse sees runs on its kernels, or raises `RuntimeError`.
+    """Within this block every convolution that voxfuse sees runs on its kernels, even where cuDNN should be faster.
 
+    A 3D convolution that cannot raises `RuntimeError`, and a 1D or 2D one is left to PyTorch.
     It holds for the current thread, and for the backward pass of whatever runs in the block.
     """
     return _switched_on("strict")
@@ -58,7 +61,7 @@ def emulate() -> AbstractContextManager[None]:
 
 
 def unsupported_reason(device: torch.device, dtype: torch.dtype, emulating: bool) -> str | None:
-    """Why our kernels cannot take such a tensor."""
+    """Returns why our kernels cannot take such a tensor, if they cannot."""
     if dtype not in DTYPE_NAMES:
         return f"there are no kernels for {dtype}"
     if device.type == "cpu":
@@ -77,8 +80,15 @@ def strict_error(reason: str) -> RuntimeError:
 def _detected_gpu(device: torch.device) -> Gpu:
     if device.type == "cpu":
         return EMULATED_GPU
-    properties = torch.cuda.get_device_properties(device)
-    return describe_gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    if (pose := os.environ.get("VOXFUSE_GPU")) not in (None, "", "unknown"):
+        raise ValueError(f"VOXFUSE_GPU is {pose!r}, but its only value is 'unknown'")
+    properties: Any = torch.cuda.get_device_properties(device)
+    capability, multiprocessors = 10 * properties.major + properties.minor, properties.multi_processor_count
+    if is_known(capability) and not pose:
+        return describe_gpu(capability, multiprocessors)
+    # The clock is in kHz and the bus in bits. Memory moves data twice in a cycle, and reaches nine tenths of its peak.
+    bandwidth = 0.9 * 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
+    return describe_unknown_gpu(capability, multiprocessors, properties.shared_memory_per_block_optin, bandwidth)
 
 
 def main_loop_override() -> str | None:
@@ -125,10 +135,13 @@ class CompileSettings(NamedTuple):
     emulate: bool
     launch: LaunchSettings
     assumed_gpu: Gpu | None = None  # The plans are for this GPU, wherever the tensors are.
+    tune: bool | None = None  # This is the argument of `optimize`.
+    may_launch: bool = True  # `explain` launches nothing, so it knows only the timings that are cached.
+    is_rehearsal: bool = False  # The passes run on a copy of the graph, only to find the kernels that will be timed.
 
     @staticmethod
-    def current() -> "CompileSettings":
-        return CompileSettings(switches.strict, switches.emulate, LaunchSettings.current())
+    def current(tune: bool | None = None) -> "CompileSettings":
+        return CompileSettings(switches.strict, switches.emulate, LaunchSettings.current(), tune=tune)
 
     def gpu(self, device: torch.device) -> Gpu:
         return self.assumed_gpu or gpu_of(device)

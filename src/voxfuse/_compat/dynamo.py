@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import config, utils
@@ -13,7 +13,7 @@ from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._guards import TracingContext
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental import _config as shape_config
 
 from voxfuse._compat import faults
@@ -44,19 +44,46 @@ def add_missing_module_guards() -> None:
                 install_guard(AttrSource(source, "requires_grad").make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
-def nodes_kept_by_python() -> set[Node]:
-    """Returns the tensors that the traced code stored in objects that outlive it, as a hook that collects them does."""
-    effects, found = InstructionTranslator.current_tx().output.side_effects, set[Node]()
+def is_whole_trace(graph: Graph) -> bool:
+    """Returns whether this is the graph that Dynamo traced, and not one of the parts that DDP cuts it into."""
+    return graph is InstructionTranslator.current_tx().output.graph
+
+
+def _nodes_in(variables: Any) -> set[Node]:
+    found = set[Node]()
 
     def note(variable: VariableTracker) -> None:
         if issubclass(type(variable), TensorVariable):
             found.add(variable.as_proxy().node)
 
-    for variable in effects._get_modified_vars():
-        if variable.source is not None:
-            stored = effects.store_attr_mutations.get(variable)
-            VariableTracker.visit(note, list(stored.values()) if stored else variable)
+    VariableTracker.visit(note, variables)
     return found
+
+
+class ChangedObject(NamedTuple):
+    """An object that outlives the call, and in which the traced code stored something."""
+
+    read: set[Node]  # These are the graph's inputs that are items of it.
+    stored: set[Node]
+
+
+def changed_objects() -> list[ChangedObject]:
+    output = InstructionTranslator.current_tx().output
+    inputs = {node: node._dynamo_source for node in output.graph.find_nodes(op="placeholder")}
+
+    def describe(variable: VariableTracker) -> ChangedObject:
+        items = {node for node, source in inputs.items() if getattr(source, "base", None) == variable.source}
+        attributes = output.side_effects.store_attr_mutations.get(variable)
+        return ChangedObject(items, _nodes_in(list(attributes.values()) if attributes else variable))
+
+    return [describe(variable) for variable in output.side_effects._get_modified_vars() if variable.source is not None]
+
+
+def nodes_left_to_python() -> set[Node]:
+    """Returns the tensors that the traced function returns, or may go on with after a break."""
+    tracer = InstructionTranslator.current_tx()
+    has_ended = tracer.output.compile_subgraph_reason.reason == "return_value"
+    return _nodes_in(tracer.stack) if has_ended else set(tracer.output.graph.nodes)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -30,6 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 cudnn_conv_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
 is_cudnn_enabled = _C._get_cudnn_enabled
 is_cudnn_deterministic = _C._get_cudnn_deterministic
+set_cudnn_benchmark = _C._set_cudnn_benchmark
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 empty_strided_cuda = _GUARDS._empty_strided_cuda
 reinterpret_tensor = _GUARDS._reinterpret_tensor
@@ -45,6 +47,8 @@ def layout_guards(*tensors: Tensor) -> Any:
 
 # ---- These have no public counterpart. ----
 
+on_real_tensors = _disable_current_modes
+function_modes_disabled = _C.DisableTorchFunction
 foreach_copy = torch._foreach_copy_
 storage_at_address = _C._construct_storage_from_data_pointer
 subclass_overrides_disabled = _C.DisableTorchFunctionSubclass
@@ -85,6 +89,11 @@ def _has_tracing_mode() -> bool:
     return has_dispatch_mode() and any(map(_C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
 
 
+def graphs_traced() -> int:
+    """Returns how many graphs Dynamo has made in this process. Asking loads it."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def has_dispatch_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 
@@ -101,6 +110,10 @@ function_mode_popped = torch.overrides._pop_mode_temporarily
 
 # `Module.__call__` calls this attribute, if it is set, in place of the module's hooks and `forward`.
 CALL_SLOT = "_compiled_call_impl"
+
+
+# This is the base of all of PyTorch's convolution modules, and of the drop-ins.
+ConvolutionModule = torch.nn.modules.conv._ConvNd
 
 
 class ModuleCall:

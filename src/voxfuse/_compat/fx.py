@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch._inductor.inductor_prims  # noqa: F401  This defines the max pool that Inductor's decompositions emit.
+import torch._inductor.inductor_prims
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._inductor.compile_fx import fake_tensor_prop as fake_tensor_prop
@@ -11,11 +11,11 @@ from torch._inductor.fx_passes.post_grad import reorder_for_locality as reorder_
 from torch._inductor.fx_passes.post_grad import view_to_reshape as view_to_reshape
 from torch._inductor.pattern_matcher import stable_topological_sort as stable_topological_sort
 from torch.fx import Graph, Node, Proxy
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-on_real_tensors = _disable_current_modes
+# Dynamo records `functional.pad` as one of these.
+PAD_FUNCTIONS = (torch.nn.functional.pad, torch._C._nn.pad)
 
 # ---- Keys of a node's `meta` that steer Inductor. A test shows that each still has its effect. ----
 

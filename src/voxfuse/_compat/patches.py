@@ -4,13 +4,14 @@ import functools
 import sys
 import typing
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UnspecializedNNModuleVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.builtin import BuiltinVariable
@@ -18,9 +19,7 @@ from torch._dynamo.variables.functions import SkipFunctionVariable
 from torch._guards import TracingContext
 
 from voxfuse._compat import faults
-from voxfuse._compat.eager import CALL_SLOT, ModuleCall
-
-_CONVOLUTIONS = (torch.nn.Conv3d, torch.nn.ConvTranspose3d)
+from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModuleCall
 
 
 def mark_backend(backend: Any) -> Any:
@@ -105,6 +104,17 @@ def _take_numpy_bool_as_constant(builder: Any, value: Any) -> Any:
     return ConstantVariable.create(bool(value))
 
 
+def around_tracing(context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Enters the context whenever Dynamo traces a function for voxfuse. Its backend then runs within it too."""
+    run = InstructionTranslator.run
+
+    def run_within(tracer: Any) -> None:
+        with context() if _is_ours(tracer) else nullcontext():
+            run(tracer)
+
+    InstructionTranslator.run = run_within  # type: ignore[method-assign, assignment]
+
+
 def take_over_outer_compile(backend: Callable[..., Any]) -> None:
     """Sends a graph of plain `torch.compile` to `backend` if an optimised module's convolution is traced into it.
 
@@ -115,7 +125,7 @@ def take_over_outer_compile(backend: Callable[..., Any]) -> None:
     def _note_optimised_module(variable: Any, tracer: Any, *_: Any, **__: Any) -> None:
         module, source = variable.value, variable.source
         is_optimised = isinstance(vars(module).get(CALL_SLOT), ModuleCall)
-        if not (source and (is_optimised or isinstance(module, _CONVOLUTIONS))):
+        if not (source and (is_optimised or isinstance(module, ConvolutionModule))):
             return
         if isinstance(_innermost_backend(tracer), torch._TorchCompileInductorWrapper):
             tracer.output.tracing_context.holds_optimised_module = is_optimised or _is_ours(tracer)

@@ -1,7 +1,11 @@
 """The functions that take a whole model."""
 
+import warnings
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from voxfuse._compat.faults import warn_if_untested
@@ -15,24 +19,38 @@ def _require_module(model: Any) -> None:
         raise TypeError(f"voxfuse takes a torch.nn.Module, not {type(model).__name__}")
 
 
-def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None) -> Model:
-    """Runs the model's 3D convolutions, and what surrounds them, on fused kernels. Changes it in place and returns it.
+@cache
+def _lacks_triton() -> bool:
+    """Inductor needs Triton on a GPU, and PyTorch's wheels for Windows do not bring it."""
+    if is_missing := torch.cuda.is_available() and not find_spec("triton"):
+        message = "voxfuse needs Triton to fuse layers, and did not find it. It will run each convolution by itself."
+        warnings.warn(f"{message} Install Triton, or pass compile=False.", stacklevel=3)
+    return is_missing
+
+
+def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None, tune: bool | None = None) -> Model:
+    """Runs the model's convolutions, and what surrounds them, on fused kernels. Changes it in place and returns it.
 
     Compilation happens at the first call. Parameters and `state_dict` are untouched. A copy or a pickle of the model
     is a plain model again.
 
     With `compile=False` nothing is traced or fused, and each convolution runs as a drop-in does. With `dynamic=True`
-    the first graph already serves every size, and with `dynamic=False` each size gets its own.
+    the first graph already serves every size, and with `dynamic=False` each size gets its own. With `tune=True`
+    kernels are chosen by timing them, which is the default on a GPU that the cost model was not fitted to.
     """
     _require_module(model)
     if not isinstance(compile, bool):
         raise TypeError(f"compile must be True or False, not {compile!r}")
-    if not (dynamic is None or isinstance(dynamic, bool)):
-        raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
+    for name, given in (("dynamic", dynamic), ("tune", tune)):
+        if not (given is None or isinstance(given, bool)):
+            raise TypeError(f"{name} must be True, False or None, not {given!r}")
     warn_if_untested()
-    if compile:
+    if compile and not _lacks_triton():
         from voxfuse.api.compilers import fusing_compiler  # This takes seconds to load.
-    entry.install(model, fusing_compiler(dynamic) if compile else entry.Compiler(None))
+
+        entry.install(model, fusing_compiler(dynamic, tune))
+    else:
+        entry.install(model, entry.Compiler(None, tune=tune))
     return model
 
 

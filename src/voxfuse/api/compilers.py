@@ -1,7 +1,7 @@
 """Connects a model's entries to `torch.compile`. Importing this loads Dynamo and Inductor, which takes seconds."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
 def _keeps_activation(module: GraphModule) -> bool:
     """Returns whether Python keeps a value that the graph goes on to use. Autograd could not see that use."""
-    kept, activations = dynamo.nodes_kept_by_python(), set[Node]()
+    kept, activations = {node for each in dynamo.changed_objects() for node in each.stored}, set[Node]()
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
         is_input = (
@@ -56,5 +56,11 @@ def compiler_with(inner: Backend, dynamic: bool | None, **others: Any) -> Compil
     return Compiler(compile, (dynamo.TorchRuntimeError,), **others)
 
 
-def fusing_compiler(dynamic: bool | None) -> Compiler:
-    return compiler_with(backend.compile_graph, dynamic)
+@cache
+def _backend(tune: bool | None) -> Backend:
+    """Dynamo shares a function's graphs between models only if their backend is the same object."""
+    return patches.mark_backend(lambda module, inputs: backend.compile_graph(module, inputs, tune=tune))  # type: ignore[no-any-return]
+
+
+def fusing_compiler(dynamic: bool | None, tune: bool | None) -> Compiler:
+    return compiler_with(_backend(tune), dynamic, tune=tune)

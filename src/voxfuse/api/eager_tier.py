@@ -11,19 +11,18 @@ from voxfuse import functional
 from voxfuse._compat.eager import function_mode_popped, has_dispatch_mode, outside_dynamo, top_function_mode
 from voxfuse.config import switches
 from voxfuse.ops import watching
+from voxfuse.ops.arguments import FUNCTIONS
+from voxfuse.ops.dispatch import DEFERRED, TUNING_POLICIES
 
-DROP_INS: dict[Any, Callable[..., Any]] = {
-    torch.conv3d: functional.conv3d,
-    torch.conv_transpose3d: functional.conv_transpose3d,
-}
+DROP_INS: dict[Any, Callable[..., Any]] = {function: getattr(functional, function.__name__) for function in FUNCTIONS}
 
 
 class EagerTier(TorchFunctionMode):
     """A mode sees every call, whichever module, hook or helper makes it. `cause` says why there is no graph."""
 
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, tune: bool | None = None) -> None:
         super().__init__()
-        self.cause = cause
+        self.cause, self._policy = cause, DEFERRED | TUNING_POLICIES[tune]
 
     @outside_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,11 +36,11 @@ class EagerTier(TorchFunctionMode):
             # A mode such as FlopCounterMode knows PyTorch's operators, and would miss ours.
             watching.count_eager_call(function.__name__, "a TorchDispatchMode is active")
             return function(*args, **kwargs)
-        watching.cause.text = self.cause
+        switches.cause, switches.policy = self.cause, self._policy
         try:
             return DROP_INS[function](*args, **kwargs)
         finally:
-            watching.cause.text = ""
+            switches.cause, switches.policy = "", 0
 
 
 class PyTorchOnly(EagerTier):

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import cache, partial
+from inspect import isfunction, signature
 from itertools import chain, count
 from typing import Any
 
@@ -15,12 +16,11 @@ import torch
 from torch import nn
 
 from voxfuse._compat import eager
-from voxfuse._compat.eager import CALL_SLOT, ModuleCall, call_plain, never_compiled, outside_dynamo
+from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModuleCall, call_plain, never_compiled, outside_dynamo
 from voxfuse.api import eager_tier, subclasses
 from voxfuse.api.eager_tier import EagerTier
 from voxfuse.config import strict_error, switches
 
-_CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d)
 _NOTHING = nullcontext()
 _serial_numbers = count()
 
@@ -28,7 +28,7 @@ _serial_numbers = count()
 class NoGraph(Enum):
     """Why a module does not run as one graph. `watch()` and `explain` show these texts."""
 
-    NOT_ASKED = "the model was optimised with compile=False"
+    NOT_ASKED = "the model was optimised with compile=False, or Triton is missing"
     ALONE = "it was called by itself, from code outside any graph"
     BREAK = "Dynamo breaks the graph around it, as it does at hooks that move weights"
     SKIPPED = "Dynamo compiles no more graphs here: it has reached its limit on recompilations, or it is turned off"
@@ -48,7 +48,8 @@ class Compiler:
     # Wraps a function in `torch.compile`. Its second argument tells whether one graph must hold the whole function.
     compile: Callable[[Callable[..., Any], bool], Callable[..., Any]] | None
     tracing_errors: tuple[type[Exception], ...] = ()
-    tier: Callable[[str], EagerTier] = EagerTier
+    tier: Callable[[str, bool | None], EagerTier] = EagerTier
+    tune: bool | None = None
 
 
 @never_compiled
@@ -73,6 +74,13 @@ def own_copy(function: Any, name: str) -> Callable[..., Any]:
     return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
 
 
+@cache
+def _default_flags(function: Callable[..., Any]) -> dict[str, Any]:
+    """A decorated function is left out, since its wrapper may tell a keyword from its absence."""
+    parameters = signature(function, follow_wrapped=False).parameters.values() if isfunction(function) else ()
+    return {each.name: each.default for each in parameters if each.default is None or type(each.default) is bool}
+
+
 class Entry(ModuleCall):
     """Lies in a module's CALL_SLOT. It serves that module alone, however the slot gets into a copy."""
 
@@ -81,6 +89,7 @@ class Entry(ModuleCall):
         self._name = f"{type(module).__name__}_{next(_serial_numbers)}"
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._is_untraceable = False
+        self._defaults = _default_flags(type(module).forward)
         self._reads_labels: dict[type, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,12 +127,12 @@ class Entry(ModuleCall):
                 and not labelled
                 and not any(map(eager.has_forward_hooks, list(module.modules())[1:]))
             ):
-                with self.compiler.tier(result.value):
+                with self.compiler.tier(result.value, self.compiler.tune):
                     return self._compile(_call_in_fragments, None)(module, args, kwargs)
             return self._run_eagerly(result, module, args, kwargs)
 
     def _run_eagerly(self, cause: NoGraph, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        with _NOTHING if eager_tier.enclosing_tier() else self.compiler.tier(cause.value):
+        with _NOTHING if eager_tier.enclosing_tier() else self.compiler.tier(cause.value, self.compiler.tune):
             return call_plain(module, args, kwargs)
 
     def _compile(self, function: Callable[..., Any], key: Hashable) -> Callable[..., Any]:
@@ -136,6 +145,9 @@ class Entry(ModuleCall):
         return self._compiled[key]
 
     def _try_one_graph(self, module: nn.Module, labelled: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        if kwargs and not eager.has_forward_hooks(module):
+            # A flag that is spelled out with its default makes the same call, and needs no graphs of its own.
+            kwargs = {name: each for name, each in kwargs.items() if self._defaults.get(name, _NOTHING) is not each}
         # Each way of calling the module gets its own allowance of graphs.
         call = partial(self._compile(_call_as_one_graph, (len(args), *kwargs)), module)
         try:
@@ -164,9 +176,9 @@ class Entry(ModuleCall):
 
 
 def _convolves(module: nn.Module) -> bool:
-    """A module of the user's may hold a filter and call `conv3d` itself."""
+    """A module of the user's may hold a filter and call `conv2d` or `conv3d` itself."""
     tensors = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-    return isinstance(module, _CONVOLUTIONS) or any(not nn.parameter.is_lazy(t) and t.dim() == 5 for t in tensors)
+    return isinstance(module, ConvolutionModule) or any(not nn.parameter.is_lazy(t) and t.dim() > 3 for t in tensors)
 
 
 def install(model: nn.Module, compiler: Compiler) -> None:
@@ -175,7 +187,7 @@ def install(model: nn.Module, compiler: Compiler) -> None:
     for module in model.modules():
         if module is model or not convolving.isdisjoint(module.modules()):
             # A lone layer would gain nothing from a graph.
-            is_alone = module is not model and isinstance(module, _CONVOLUTIONS)
+            is_alone = module is not model and isinstance(module, ConvolutionModule)
             vars(module)[CALL_SLOT] = Entry(module, compiler, is_alone)
 
 

@@ -36,7 +36,7 @@ class Explanation:
         eager = total(lambda each: bool(each.eager_reason and not each.fallback))
         share = total(lambda each: each.flops * (not each.fallback)) / max(1, total(lambda each: each.flops))
         lines = [
-            f"voxfuse takes {taken} of {calls} calls of 3D convolutions and their gradients, with {share:.0%} of the "
+            f"voxfuse takes {taken} of {calls} calls of convolutions and their gradients, with {share:.0%} of the "
             f"FLOPs: {taken - eager} fused and {eager} eagerly.",
             f"Graphs: {self._graphs}. Graph breaks: {len(self._breaks)}.",
             *(f"  {reason}" for reason in self._breaks),
@@ -51,7 +51,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         if not self._calls:
-            return "The model runs no 3D convolution."
+            return "The model runs no convolution."
         entries = [f"{decision}" + f"\n  calls: {calls}" * (calls > 1) for decision, calls in self._calls.items()]
         return "\n".join([*self._summary(), "", *entries])
 
@@ -105,7 +105,9 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
         raise TypeError(f"voxfuse takes a torch.nn.Module or one of its methods, not {type(function).__name__}")
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     paths = {str(id(x)): path for path, module in twin.named_modules() for x in (module, *module.parameters(False))}
-    planning = _Planning(CompileSettings.current()._replace(assumed_gpu=gpu), paths)
+    own = entry.entry_of(model)
+    settings = CompileSettings.current(own.compiler.tune if own else None)
+    planning = _Planning(settings._replace(assumed_gpu=gpu, may_launch=False), paths)
     backend = patches.mark_backend(lambda module, inputs: planning.backend(module, inputs))
     lone_calls: dict[str, Callable[..., Any]] = {}
 
@@ -124,7 +126,6 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
                 planning.eager_reason = None
 
     compiler = replace(compiler_with(backend, dynamic=False), tier=PlanningTier)
-    own = entry.entry_of(model)
     entry.install(twin, replace(compiler, compile=None) if own and not own.compiler.compile else compiler)
     with dynamo.graph_breaks() as reasons:
         (twin if function is model else types.MethodType(function.__func__, twin))(*args, **kwargs)  # type: ignore[attr-defined]
@@ -137,7 +138,7 @@ def decide(model: nn.Module, inputs: Sequence[Any], assumed_gpu: Gpu | None = No
 
 
 def explain(model: Callable[..., Any], *inputs: Any, gpu: str | None = None, **keywords: Any) -> Explanation:
-    """Says for each 3D convolution which kernel it gets and what that fuses, or why it stays with PyTorch.
+    """Says for each convolution which kernel it gets and what that fuses, or why it stays with PyTorch.
 
     `model` is a module or one of its methods, and is given the other arguments. `gpu` names a GPU to plan for, such as
     "H100", wherever the tensors are. With gradients on, the backward pass is covered too.

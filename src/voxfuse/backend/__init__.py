@@ -2,35 +2,42 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from voxfuse._compat import faults, patches
 from voxfuse._compat.dynamo import inductor_options
 from voxfuse._compat.eager import subclass_overrides_disabled
 from voxfuse._compat.inductor import JOINT_PASS, POST_GRAD_PASS, after_users_pass, compile_module
+from voxfuse._compat.speed import quick_compilation
 from voxfuse.backend import interpreter, progress
 from voxfuse.backend.guards import add_guards
 from voxfuse.backend.inductor import InductorCompiler
+from voxfuse.backend.sizes import factor_sizes, with_quotients
 from voxfuse.config import CompileSettings, unsupported_reason
+from voxfuse.graph.match.nodes import example
 from voxfuse.graph.pipeline import Phase, run_passes
 from voxfuse.graph.post_grad.realize import THRESHOLDS
 from voxfuse.graph.pre_grad.decompositions import decompositions
 from voxfuse.graph.pre_grad.recompute import PARTITIONING
 from voxfuse.graph.pre_grad.validation import RefusedByPyTorch
 from voxfuse.graph.report import Decision
-from voxfuse.ops import watching
+from voxfuse.ops import convolve, watching
+from voxfuse.ops.arguments import FUNCTIONS
 from voxfuse.ops.call_cache import PLAIN_TYPES
 
 Compiled = Callable[..., Any]
 
 
+def _nodes_of(module: GraphModule) -> Iterator[Node]:
+    return (node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+
+
 def _tensors_of(module: GraphModule) -> Iterator[torch.Tensor]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    values = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
-    return (value for value in values if isinstance(value, torch.Tensor))
+    return (value for value in map(example, _nodes_of(module)) if isinstance(value, torch.Tensor))
 
 
 def _compile(
@@ -56,21 +63,24 @@ def _compile(
         **options,
         **{k: after_users_pass(k, options, run, repr(settings)) for k, run in passes.items()},
     }
-    # What suits volumes need not suit the rest, so a graph without one keeps Inductor's own choices.
-    has_volumes = any(tensor.dim() == 5 for tensor in _tensors_of(module))
+    # What suits volumes and convolutions need not suit the rest, so a graph without any keeps Inductor's own choices.
+    convolves = any(node.target in (*FUNCTIONS, convolve) for node in _nodes_of(module))
+    has_volumes = convolves or any(tensor.dim() == 5 for tensor in _tensors_of(module))
+    divisors: dict[int, int] = {}
     if has_volumes:
+        inputs, divisors = factor_sizes(module, inputs)
         run_passes(module.graph, settings, Phase.PRE_GRAD)
         module.recompile()
         options, autograd_options = {**THRESHOLDS, **options}, {**PARTITIONING, **autograd_options}
     with progress.phase("tracing the operators and their gradients"):
         table = decompositions() if has_volumes else None
-        return compile_module(module, inputs, compiler, options, autograd_options, table)
+        return with_quotients(compile_module(module, inputs, compiler, options, autograd_options, table), divisors)
 
 
 def _as_traced(module: GraphModule) -> Compiled:
     """Leaves a graph on the CPU to PyTorch, and lets `watch()` say so."""
     reason = unsupported_reason(torch.device("cpu"), torch.float32, emulating=False) or ""
-    calls = [node for node in module.graph.nodes if node.target in (torch.conv3d, torch.conv_transpose3d)]
+    calls = [node for node in module.graph.nodes if node.target in FUNCTIONS]
     outcomes = [(watching.PYTORCH, node.target.__name__, reason) for node in calls]
 
     def call(*arguments: Any) -> Any:
@@ -112,11 +122,16 @@ def _compiler_for(module: GraphModule, settings: CompileSettings) -> InductorCom
 
 @patches.mark_backend
 def compile_graph(
-    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    tune: bool | None = None,
 ) -> Compiled:
     """`mode` and `options` are those of `torch.compile`, and go to Inductor."""
     faults.warn_if_untested()
-    settings, options = CompileSettings.current(), inductor_options(mode, options)
+    settings, options = CompileSettings.current(tune), inductor_options(mode, options)
     add_guards(settings)
     compiler = _compiler_for(module, settings)
     if isinstance(compiler, interpreter.Interpreter) and not (settings.emulate or settings.strict):
@@ -134,4 +149,11 @@ def plan_graph(module: GraphModule, inputs: Sequence[Any], settings: CompileSett
     return compiler.decisions
 
 
+@contextmanager
+def _tracing() -> Iterator[None]:
+    with progress.phase("Dynamo is tracing the model"), quick_compilation():
+        yield
+
+
+patches.around_tracing(_tracing)
 patches.take_over_outer_compile(compile_graph)

@@ -35,7 +35,7 @@ def _order(strides: Sequence[int]) -> list[int]:
 def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] > 1]
     if strides == sorted(strides, reverse=True):
-        return tensor
+        return tensor.detach()  # Autograd would not let the caller write to a view.
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
@@ -46,11 +46,10 @@ def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
             ordered = graph.call_function(_in_order, (node, _order(value(node).stride())))
         node.replace_all_uses_with(ordered, lambda user, ordered=ordered: user is not ordered)
     output, results, visible = graph.output_node(), results_of(graph), visible_results(graph)
-    for index, (result, strides) in enumerate(zip(results, promised, strict=True)):
+    for result, strides in dict(zip(results, promised, strict=True)).items():
         if result in visible and strides and result.op != "placeholder":
             with graph.inserting_before(output):
-                results[index] = graph.call_function(_in_order, (result, _order(strides)))
-    output.args = (tuple(results),)
+                output.replace_input_with(result, graph.call_function(_in_order, (result, _order(strides))))
 
 
 def _strides_of_results(graph: Graph) -> list[Any]:

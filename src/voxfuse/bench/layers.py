@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from voxfuse import functional
-from voxfuse.config import switches
-from voxfuse.ir.region import Convolution, Triple, triple
+from voxfuse.ir.region import Convolution, Triple, lifted, triple
 from voxfuse.ops import autograd
+from voxfuse.ops.eager import policy_on
 
 PASSES = ("forward", "input-gradient", "weight-gradient")
 
@@ -27,8 +27,9 @@ class Layer:
 
     @property
     def convolution(self) -> Convolution:
-        axes = map(triple, (self.kernel, self.stride, self.padding, (1,)))
-        return Convolution(self.shape[1], self.out_channels, self.groups, *axes, self.transposed)  # type: ignore[call-arg, arg-type]
+        rank = len(self.shape) - 2
+        axes = lifted(self.kernel, rank, 1), lifted(self.stride, rank, 1), lifted(self.padding, rank, 0), triple((1,))
+        return Convolution(self.shape[1], self.out_channels, self.groups, *axes, self.transposed, rank)
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -36,10 +37,11 @@ class Layer:
 
     def inputs(self, small: bool) -> list[Tensor]:
         """Returns the layer's input and the gradient of its output."""
-        samples, channels, *size = self.shape
+        (samples, channels, *size), c = self.shape, self.convolution
         if small:
-            samples, size = 1, [min(n, taps + 2) for n, taps in zip(size, self.convolution.kernel, strict=True)]
-        shapes = (samples, channels, *size), (samples, self.out_channels, *self.convolution.output_size(size))
+            samples, size = 1, [min(n, taps + 2) for n, taps in zip(size, c.kernel[-c.rank :], strict=True)]
+        output_size = c.output_size(lifted(size, c.rank, 1))[-c.rank :]
+        shapes = (samples, channels, *size), (samples, self.out_channels, *output_size)
         return [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
 
 
@@ -49,24 +51,25 @@ class LayerPass(nn.Module):
     def __init__(self, convolution: Convolution, which: str) -> None:
         super().__init__()
         self.convolution, self.which, self.on_voxfuse = convolution, which, False
-        shape = convolution.weight_shape
+        shape = (*convolution.weight_shape[:2], *convolution.kernel[-convolution.rank :])
         self.weight = nn.Parameter(torch.randn(shape, dtype=torch.bfloat16) * prod(shape[1:]) ** -0.5)
 
     def forward(self, input: Tensor, gradient: Tensor) -> Tensor:
-        c, weight, no_padding = self.convolution, self.weight, triple((0,))
+        c, weight = self.convolution, self.weight
+        stride, padding, *_ = geometry = c.own_arguments
         if self.which == "forward":
             library = functional if self.on_voxfuse else nn.functional
-            convolve = library.conv_transpose3d if c.transposed else library.conv3d
-            return convolve(input, weight, None, c.stride, c.padding, groups=c.groups)  # type: ignore[no-any-return]
+            convolve = getattr(library, f"conv{'_transpose' * c.transposed}{c.rank}d")
+            return convolve(input, weight, None, stride, padding, groups=c.groups)  # type: ignore[no-any-return]
         if not self.on_voxfuse:
             mask = [self.which == other for other in PASSES[1:]] + [False]
-            arguments = c.stride, c.padding, c.dilation, c.transposed, no_padding, c.groups, mask
+            arguments = *geometry[:4], (0,) * c.rank, c.groups, mask
             results = torch.ops.aten.convolution_backward(gradient, input, weight, None, *arguments)
             return results[mask.index(True)]  # type: ignore[no-any-return]
-        forced = switches.strict or switches.emulate
+        policy = policy_on(input.device)
         if self.which == "input-gradient":
-            return autograd.input_gradient(gradient, weight, input.shape[2:], forced, *c.arguments)
-        return autograd.weight_gradient(input, gradient, weight, forced, *c.arguments)
+            return autograd.input_gradient(gradient, weight, input.shape[2:], policy, *geometry)
+        return autograd.weight_gradient(input, gradient, weight, policy, *geometry)
 
 
 def on_voxfuse(layer_pass: nn.Module) -> nn.Module:
@@ -109,4 +112,20 @@ LAYERS = {
     "hunyuan_128_128": _decoder(128, (19, 258, 258), 128),
     "hunyuan_256_256": _decoder(256, (19, 258, 258), 256),
     "vlm_patch_embed": Layer((4096, 3, 2, 16, 16), 1152, (2, 16, 16), (2, 16, 16), (0,), trains=False),
+}
+
+IMAGE_LAYERS = {
+    "nnunet2d_stem": Layer((12, 1, 512, 512), 32),
+    "nnunet2d_32_32": Layer((12, 32, 512, 512), 32),
+    "nnunet2d_64_32": Layer((12, 64, 512, 512), 32),
+    "nnunet2d_64_64": Layer((12, 64, 256, 256), 64),
+    "nnunet2d_128_128": Layer((12, 128, 128, 128), 128),
+    "resnet_stem": Layer((128, 3, 224, 224), 64, (7,), (2,), (3,)),
+    "resnet_64_64": Layer((128, 64, 56, 56), 64),
+    "convnext_depthwise7": Layer((128, 96, 56, 56), 96, (7,), padding=(3,), groups=96),
+    "mobilenet_depthwise3": Layer((128, 144, 56, 56), 144, groups=144),
+    "sd_vae_128_128": Layer((1, 128, 1024, 1024), 128, trains=False),
+    "sd_vae_head": Layer((1, 128, 1024, 1024), 3, trains=False),
+    "esrgan_96_32": Layer((1, 96, 1024, 1024), 32, trains=False),
+    "wan_upsampler": Layer((4, 192, 640, 640), 96, trains=False),
 }

@@ -59,7 +59,8 @@ def inputs_on(device: torch.device, workload: Workload) -> list[Any]:
 
 def _in_layout(model: nn.Module, inputs: list[Any], layout: torch.memory_format) -> tuple[nn.Module, list[Any]]:
     def convert(tensor: Tensor) -> Tensor:
-        return tensor.to(memory_format=layout) if tensor.dim() == 5 else tensor
+        is_converted = layout == torch.channels_last_3d and tensor.dim() in (4, 5)
+        return tensor.to(memory_format=layout if tensor.dim() == 5 else torch.channels_last) if is_converted else tensor
 
     twin = copy.deepcopy(model)
     # `Module.to` would refuse a 3D memory format for a model that also has 4D parameters.
@@ -128,7 +129,7 @@ def check(
         theirs, found = _run(workload, copy.deepcopy(model), inputs), []
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _run(workload, *widened(model, inputs, workload.exact_dtype), exact=True)
-    allowed = tolerance(torch.float16 if workload.trains else theirs[0][0].dtype)
+    allowed = tolerance(torch.float16 if workload.autocasts else theirs[0][0].dtype)
     calls = timing.SETTLING_CALLS if theirs[0][0].is_cuda and not workload.is_layer else 1
     for twin, _ in product(ours, range(calls)):
         for result, pytorch, wanted in zip(_run(workload, *twin), theirs, exact, strict=True):
@@ -145,7 +146,11 @@ def step_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> Callable
         loss.backward()
         model.zero_grad()
 
-    return train if workload.trains else lambda: model(*inputs)
+    def infer() -> Any:
+        with workload.autocast(device):
+            return model(*inputs)
+
+    return train if workload.trains else infer if workload.autocasts else partial(model, *inputs)
 
 
 def floor_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> float:

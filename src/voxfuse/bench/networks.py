@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,7 +13,7 @@ class Network:
     model: Callable[[], nn.Module]
     shape: tuple[int, ...]
     small_shape: tuple[int, ...]
-    trains: bool = True
+    mode: str = "train"  # "train" and "predict" run under float16 autocast, and "infer" in bfloat16.
 
 
 class Decoder(nn.Module):
@@ -36,22 +37,10 @@ def _nnunet(residual: bool) -> nn.Module:
     return architecture(*stages, conv_bias=True, **norm, nonlin=nn.LeakyReLU, nonlin_kwargs={"inplace": True})  # type: ignore[no-any-return]
 
 
-def _segresnet() -> nn.Module:
-    from monai.networks.nets import SegResNet
-
-    return SegResNet(init_filters=16, in_channels=4, out_channels=3)  # type: ignore[no-any-return]
-
-
 def _mednext(kernel: int) -> nn.Module:
     from monai.networks.nets.mednext import create_mednext
 
     return create_mednext("S", in_channels=1, out_channels=3, kernel_size=kernel)  # type: ignore[no-any-return]
-
-
-def _wan() -> nn.Module:
-    from diffusers import AutoencoderKLWan
-
-    return Decoder(AutoencoderKLWan())
 
 
 def _hunyuan() -> nn.Module:
@@ -62,11 +51,56 @@ def _hunyuan() -> nn.Module:
     return Decoder(autoencoder)
 
 
+def _nnunet_2d() -> nn.Module:
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+
+    stages = (1, 8, (32, 64, 128, 256, *[512] * 4), nn.Conv2d, 3, (1, *[2] * 7), 2, 3, 2)
+    norm = {"norm_op": nn.InstanceNorm2d, "norm_op_kwargs": {"affine": True}}
+    return PlainConvUNet(*stages, conv_bias=True, **norm, nonlin=nn.LeakyReLU, nonlin_kwargs={"inplace": True})  # type: ignore[no-any-return]
+
+
+def _from_monai(name: str, **options: Any) -> nn.Module:
+    from monai.networks import nets
+
+    return getattr(nets, name)(**options)  # type: ignore[no-any-return]
+
+
+def _from_diffusers(name: str, **options: Any) -> nn.Module:
+    import diffusers
+
+    return Decoder(getattr(diffusers, name)(**options))
+
+
 def _r3d() -> nn.Module:
     from torchvision.models.video import r3d_18
 
     return r3d_18()  # type: ignore[no-any-return]
 
+
+_segresnet = partial(_from_monai, "SegResNet", init_filters=16, in_channels=4, out_channels=3)
+_swin_unetr = partial(_from_monai, "SwinUNETR", in_channels=1, out_channels=14, feature_size=48)
+_wan = partial(_from_diffusers, "AutoencoderKLWan")
+_wan22 = partial(
+    _wan,
+    base_dim=160,
+    decoder_base_dim=256,
+    z_dim=48,
+    is_residual=True,
+    in_channels=12,
+    out_channels=12,
+    patch_size=2,
+    latents_mean=[0.0] * 48,
+    latents_std=[1.0] * 48,
+)
+_qwen_image = partial(_from_diffusers, "AutoencoderKLQwenImage")
+_sd_vae = partial(
+    _from_diffusers,
+    "AutoencoderKL",
+    down_block_types=["DownEncoderBlock2D"] * 4,
+    up_block_types=["UpDecoderBlock2D"] * 4,
+    block_out_channels=(128, 256, 512, 512),
+    layers_per_block=2,
+)
 
 _PATCH, _SMALL_PATCH = (2, 1, 128, 128, 128), (1, 1, 32, 32, 64)
 NETWORKS = {
@@ -75,7 +109,17 @@ NETWORKS = {
     "segresnet": Network(_segresnet, (1, 4, 224, 224, 144), (1, 4, 16, 16, 16)),
     "mednext_s_k3": Network(partial(_mednext, 3), _PATCH, (1, 1, 16, 16, 32)),
     "mednext_s_k5": Network(partial(_mednext, 5), _PATCH, (1, 1, 16, 16, 32)),
-    "wan_vae_decode": Network(_wan, (1, 16, 3, 60, 104), (1, 16, 3, 2, 2), trains=False),
-    "hunyuan_vae_decode": Network(_hunyuan, (1, 16, 5, 32, 32), (1, 16, 2, 2, 2), trains=False),
+    "wan_vae_decode": Network(_wan, (1, 16, 3, 60, 104), (1, 16, 3, 2, 2), "infer"),
+    "hunyuan_vae_decode": Network(_hunyuan, (1, 16, 5, 32, 32), (1, 16, 2, 2, 2), "infer"),
     "r3d_18": Network(_r3d, (16, 3, 16, 112, 112), (2, 3, 8, 32, 32)),
+}
+# These are measured by name, and are not in the group `networks`.
+FURTHER_NETWORKS = {
+    "nnunet_predict": Network(lambda: _nnunet(False).eval(), (1, *_PATCH[1:]), _SMALL_PATCH, "predict"),
+    "basic_unet": Network(partial(_from_monai, "BasicUNet"), (4, 1, 96, 96, 96), (1, 1, 16, 16, 32)),
+    "swin_unetr": Network(_swin_unetr, (2, 1, 96, 96, 96), _SMALL_PATCH),
+    "wan22_vae_decode": Network(_wan22, (1, 48, 3, 44, 80), (1, 48, 2, 1, 1), "infer"),
+    "qwen_image_decode": Network(_qwen_image, (1, 16, 1, 166, 166), (1, 16, 1, 2, 2), "infer"),
+    "nnunet_2d": Network(_nnunet_2d, (12, 1, 512, 512), (1, 1, 128, 256)),
+    "sd_vae_decode": Network(_sd_vae, (1, 4, 128, 128), (1, 4, 2, 2), "infer"),
 }

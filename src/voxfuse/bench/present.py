@@ -1,6 +1,7 @@
 """Presents results as a table, as JSON and as a chart."""
 
 import json
+import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -14,6 +15,9 @@ from rich import box
 from rich.table import Table
 
 from voxfuse.bench.measure import EAGER, Result
+from voxfuse.bench.programs import Timed
+from voxfuse.config import gpu_of
+from voxfuse.runtime import nvrtc
 
 
 def machine(device: torch.device) -> str:
@@ -45,13 +49,36 @@ def table(results: Sequence[Result]) -> Table:
     return rows
 
 
-def as_json(results: Sequence[Result], device: torch.device) -> str:
+def program_table(rows: Sequence[Timed]) -> Table:
+    found = Table("workload", "how", "input", "first call s", "then ms", "graphs", "error", "check", box=box.MARKDOWN)
+    for row in rows:
+        figures = f"{row.wait_seconds:.1f}", f"{row.milliseconds:.3g}", str(row.graphs), f"{row.accuracy.ours:.1e}"
+        found.add_row(row.workload, row.how, row.input, *figures, "ok" if row.accuracy.passed else "[red]WRONG")
+    return found
+
+
+def _versions(device: torch.device) -> dict[str, Any]:
+    """Returns what someone needs to know to compare a result with their own."""
+    found = {"voxfuse": version("voxfuse"), "torch": torch.__version__, "system": platform.platform(terse=True)}
+    if device.type != "cuda":
+        return found
+    libraries = {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nvrtc": nvrtc.version()}
+    return {
+        **found,
+        **libraries,
+        "gpu": torch.cuda.get_device_name(device),
+        "architecture": gpu_of(device).architecture,
+    }
+
+
+def as_json(results: Sequence[Result], device: torch.device, programs: Sequence[Timed] = ()) -> str:
     def entry(result: Result) -> dict[str, Any]:
         errors = {key: error if isfinite(error) else None for key, error in asdict(result.accuracy).items()}
         speedup = result.speedup if result.costs else None
         return asdict(result) | {"accuracy": errors, "passed": result.accuracy.passed, "speedup": speedup}
 
-    return json.dumps({"machine": machine(device), "results": list(map(entry, results))}, indent=2) + "\n"
+    figures = {"results": list(map(entry, results)), "programs": list(map(asdict, programs))}
+    return json.dumps({"machine": machine(device), "versions": _versions(device), **figures}, indent=2) + "\n"
 
 
 def plot(results: Sequence[Result], device: torch.device, path: Path) -> None:

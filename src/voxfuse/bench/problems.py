@@ -35,7 +35,7 @@ class AddSecondInput(nn.Module):
 class Problem:
     shape: tuple[int, ...]
     layers: Callable[[], list[nn.Module]]
-    small_size: tuple[int, int, int] = (5, 9, 11)  # The emulator runs a volume of this size.
+    small_size: tuple[int, ...] = (5, 9, 11)  # The emulator runs a volume of this size.
     second_input: bool = False
     # If the model's output is zero whatever it computes, the check uses these layers, which let errors show.
     revealing_layers: Callable[[], list[nn.Module]] | None = None

@@ -1,6 +1,6 @@
 """Turns the names that a user types into things to measure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,13 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from voxfuse.api import optimize
-from voxfuse.bench.layers import LAYERS, LayerPass, on_voxfuse
-from voxfuse.bench.networks import NETWORKS, Network
+from voxfuse.bench.chains import CHAINS
+from voxfuse.bench.layers import IMAGE_LAYERS, LAYERS, LayerPass, on_voxfuse
+from voxfuse.bench.networks import FURTHER_NETWORKS, NETWORKS, Network
 from voxfuse.bench.problems import CORE, PROBLEMS
 from voxfuse.testing.inputs import accepts
 from voxfuse.testing.model_file import ModelFile, UsageError
 
 _SMALL_SHAPE = {0: 2, 2: 8, 3: 12, 4: 12}
+_GROUPS: dict[str, Collection[str]] = {
+    "core": CORE,
+    "problems": PROBLEMS,
+    "chains": CHAINS,
+    "layers": LAYERS,
+    "layers-2d": IMAGE_LAYERS,
+    "networks": NETWORKS,
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Workload:
     checked_model: Callable[[], nn.Module] | None = None
     is_layer: bool = False
     trains: bool = False
+    autocasts: bool = False
     exact_dtype: torch.dtype = torch.float64
     # For a model file, these are the ModelFile's methods of the same names.
     running: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -38,14 +48,16 @@ class Workload:
         return on_voxfuse(model) if self.is_layer else optimize(model)
 
     def autocast(self, device: torch.device) -> AbstractContextManager[None]:
-        return torch.autocast(device.type, torch.float16, enabled=self.trains)
+        return torch.autocast(device.type, torch.float16, enabled=self.autocasts)
 
 
 def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
     """Cuts the volumes short along each axis where the model allows it, so that a CPU can run it."""
     for axis, limit in _SMALL_SHAPE.items():
         cut = [
-            x.narrow(axis, 0, min(limit, x.shape[axis])).clone() if isinstance(x, Tensor) and x.dim() == 5 else x
+            x.narrow(axis, 0, min(limit, x.shape[axis])).clone()
+            if isinstance(x, Tensor) and x.dim() > max(2, axis)
+            else x
             for x in inputs
         ]
         inputs = cut if accepts(model, cut) else inputs
@@ -61,7 +73,7 @@ def file_workload(file: ModelFile) -> Workload:
 
 
 def _network_workload(name: str, network: Network) -> Workload:
-    dtype = torch.float32 if network.trains else torch.bfloat16
+    dtype = torch.bfloat16 if network.mode == "infer" else torch.float32
 
     def model() -> nn.Module:
         try:
@@ -73,25 +85,26 @@ def _network_workload(name: str, network: Network) -> Workload:
         return [torch.randn(network.small_shape if small else network.shape, dtype=dtype)]
 
     # In float64 a training step would not fit in the GPU's memory.
-    return Workload(name, model, inputs, trains=network.trains, exact_dtype=torch.float32)
+    trains, autocasts = network.mode == "train", network.mode != "infer"
+    return Workload(name, model, inputs, trains=trains, autocasts=autocasts, exact_dtype=torch.float32)
 
 
 def _named() -> dict[str, list[Workload]]:
     problems = {
         name: [Workload(name, problem.model, problem.inputs, partial(problem.model, revealing=True))]
-        for name, problem in PROBLEMS.items()
+        for name, problem in (PROBLEMS | CHAINS).items()
     }
     layers = {
         name: [
             Workload(f"{name}:{which}", partial(LayerPass, layer.convolution, which), layer.inputs, is_layer=True)
             for which in layer.passes
         ]
-        for name, layer in LAYERS.items()
+        for name, layer in (LAYERS | IMAGE_LAYERS).items()
     }
-    named = problems | layers | {name: [_network_workload(name, network)] for name, network in NETWORKS.items()}
-    groups = {"core": CORE, "problems": PROBLEMS, "layers": LAYERS, "networks": NETWORKS}
-    named |= {group: [workload for name in names for workload in named[name]] for group, names in groups.items()}
-    return named | {workload.name: [workload] for workload in named["layers"]}
+    networks = {name: [_network_workload(name, network)] for name, network in (NETWORKS | FURTHER_NETWORKS).items()}
+    named = problems | layers | networks
+    named |= {group: [workload for name in names for workload in named[name]] for group, names in _GROUPS.items()}
+    return named | {workload.name: [workload] for passes in layers.values() for workload in passes}
 
 
 def find_workloads(names: Sequence[str]) -> list[Workload]:
@@ -104,6 +117,6 @@ def find_workloads(names: Sequence[str]) -> list[Workload]:
             file.defined("Model"), file.defined("get_inputs")
             found.append(file_workload(file))
         else:
-            similar = get_close_matches(name, named) or ["core", "problems", "layers", "networks"]
+            similar = get_close_matches(name, named) or list(_GROUPS)
             raise UsageError(f"{name} is neither a workload nor a file. Try {', '.join(similar)}.")
     return found

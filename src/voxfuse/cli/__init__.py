@@ -54,7 +54,10 @@ def _require_writable(path: Path | None) -> None:
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help="Workloads, model files, or the groups core (the default), problems, layers and networks."),
+        typer.Argument(
+            help="Workloads, model files, or the groups core (the default), problems, chains, layers, layers-2d, "
+            "networks, sizes and first-call."
+        ),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Write every figure to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this .png, .svg or .pdf file.")] = None,
@@ -66,37 +69,49 @@ def bench(
 
     from voxfuse.bench import present
     from voxfuse.bench.measure import measure
-    from voxfuse.bench.workloads import find_workloads
+    from voxfuse.bench.programs import Timed, programs_named, run_program
+    from voxfuse.bench.workloads import Workload, find_workloads
 
     _require_writable(json)
     _require_writable(plot)
     if plot and plot.suffix.lower() not in _CHART_FORMATS:
         raise UsageError(f"--plot takes a name that ends in {', '.join(_CHART_FORMATS)}, not {plot}")
-    workloads, device, results = find_workloads(names or ["core"]), _device(), []
+    programs = [program for name in names or () for program in programs_named(name)]
+    workloads = find_workloads([name for name in names or ["core"] if not programs_named(name)])
+    device, results, rows = _device(), [], list[Timed]()
+    if programs and device.type == "cpu":
+        raise UsageError(f"{programs[0]} measures waiting and speed, so it needs a GPU")
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("", total=len(workloads))
+        task = progress.add_task("", total=len(workloads) + len(programs))
 
         def show(name: str, activity: str) -> None:
             progress.update(task, description=f"{name}: {activity}")
 
-        for workload in workloads:
-            results.append(measure(workload, device, partial(show, workload.name)))
+        jobs: list[Workload | str] = [*workloads, *programs]
+        for each in jobs:
+            if isinstance(each, str):
+                rows += run_program(each, partial(show, each))
+            else:
+                results.append(measure(each, device, partial(show, each.name)))
             progress.advance(task)
             if json:
-                json.write_text(present.as_json(results, device), encoding="utf-8")
+                json.write_text(present.as_json(results, device, rows), encoding="utf-8")
 
     for result in results:
         if result.plan and not result.costs:
             typer.echo(f"{result.name}: {result.plan}\n")
     typer.echo(f"On {present.machine(device)}")
     console = Console()
-    Console(width=None if console.is_terminal else _TABLE_WIDTH).print(present.table(results))
+    tables = [present.table(results)] * bool(results) + [present.program_table(rows)] * bool(rows)
+    Console(width=None if console.is_terminal else _TABLE_WIDTH).print(*tables)
     if device.type == "cpu":
         typer.echo("There is no GPU, so small sizes ran on the emulator and nothing was timed.")
     if plot:
         present.plot(results, device, plot)
-    raise typer.Exit(not all(result.accuracy.passed for result in results))
+    raise typer.Exit(
+        not all(result.accuracy.passed for result in results) or not all(row.accuracy.passed for row in rows)
+    )
 
 
 @app.command()

@@ -8,6 +8,7 @@ from voxfuse.codegen.arguments import TensorArgument, index_members, size_argume
 from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, translation_unit
 from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
+from voxfuse.ir.orientation import turned, turned_weight
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import Output
 from voxfuse.planner.arch import WARPGROUP
@@ -111,6 +112,7 @@ def _merge(output: Output, name: str, indices: Mapping[str, int]) -> str:
 def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, name: str = "region") -> Program:
     """Generates a region's program. `name` is its namespace, and the start of each kernel's name."""
     kernel, schedule = plan.kernel, plan.schedule
+    problem, weight = turned(problem, plan.config.orientation), turned_weight(weight, plan.config.orientation)
     in_workspace, workspace_bytes = _workspace(problem, plan)
     tensors = tensor_arguments(problem.input, weight, in_workspace, problem.operands, problem.outputs)
     indices, calls = tensor_indices(tensors), {}

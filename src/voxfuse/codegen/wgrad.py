@@ -6,6 +6,7 @@ from voxfuse.codegen.arguments import TensorArgument, index_members, size_argume
 from voxfuse.codegen.cpp import translation_unit
 from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
+from voxfuse.ir.orientation import turned, turned_weight
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.planner.arch import WARPGROUP
 from voxfuse.planner.plan import Plan
@@ -16,6 +17,7 @@ from voxfuse.runtime.launch import Launch
 
 def wgrad_program(problem: WgradProblem, plan: Plan[WgradKernel], weight: Layout) -> Program:
     """Generates the program. `weight` is the layout of the gradient that it writes."""
+    problem, weight = turned(problem, plan.config.orientation), turned_weight(weight, plan.config.orientation)
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
     warps, weights = kernel.warps, prod(convolution.weight_shape)
     partials = TensorArgument("workspace", (weights, 0, 0, 0, 0), 0)

@@ -187,7 +187,8 @@ class Forward:
         region = replace(region, outputs=tuple(replace(output, order=DEFAULT_ORDER) for output in region.outputs))
         input = Layout.joined(region.prologue, list(map(_dense_layout, inputs)))
         allow_tf32 = self._settings.launch.allow_tf32
-        problem = RegionProblem(region, input, tuple(map(_dense_layout, operands)), triple(size), allow_tf32)
+        layouts = tuple(map(_dense_layout, operands))
+        problem = RegionProblem(region, input, layouts, triple(size), allow_tf32, has_free_batch=True)
         samples = size_text(shape(tensors[0])[0])
         routine = routines.region_routine(_PLACEHOLDER, problem, _dense_layout(weight), samples)
 

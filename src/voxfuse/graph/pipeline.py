@@ -1,5 +1,6 @@
 """The one ordered list of our graph passes. Inductor, the interpreter, `explain` and export all run it."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
@@ -8,32 +9,39 @@ from torch.fx import Graph
 
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.backward import split_backward
+from voxfuse.graph.fusion.choice import timer_of
+from voxfuse.graph.fusion.fallback import lower_fallbacks
 from voxfuse.graph.fusion.fuse import fuse_regions
 from voxfuse.graph.match.comparisons import mark_compared_values
+from voxfuse.graph.match.convolution import CONVOLUTIONS
+from voxfuse.graph.match.nodes import device_of
 from voxfuse.graph.post_grad.channels_last import prefer_channels_last
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
 from voxfuse.graph.post_grad.realize import compute_compared_values_once, mark_stored_values, unroll_pools
+from voxfuse.graph.pre_grad.frame_caches import fix_cache_lengths, keep_caches_channels_last
+from voxfuse.graph.pre_grad.lifting import lift_to_volumes
 from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms
 from voxfuse.graph.pre_grad.recompute import save_compared_values, save_pieces_of_inputs
 from voxfuse.graph.pre_grad.upsampling import replace_upsampling
 from voxfuse.graph.pre_grad.validation import check_convolutions
 from voxfuse.graph.report import Decision
 from voxfuse.graph.simplify.driver import simplify
+from voxfuse.ops.tuning import Tuner
 
 
 class Phase(Enum):
     """Which graph a pass gets."""
 
-    PRE_GRAD = auto()  # Dynamo's graph of `torch` calls
-    JOINT = auto()  # the ATen graph of both passes before it is partitioned, or that of inference
-    POST_GRAD = auto()  # each forward, backward or inference graph
+    PRE_GRAD = auto()  # This is Dynamo's graph of `torch` calls.
+    JOINT = auto()  # This is the ATen graph of both passes before it is partitioned, or that of inference.
+    POST_GRAD = auto()  # This is each forward, backward or inference graph.
 
 
 class Target(Flag):
     """What runs the graph afterwards."""
 
-    TORCH_COMPILE = auto()  # Inductor's code, or the interpreter that stands in for it on a CPU and in `explain`
+    TORCH_COMPILE = auto()  # This is Inductor's code, or the interpreter that stands in for it on a CPU.
     EXPORT = auto()
 
 
@@ -48,9 +56,12 @@ class Pass:
 _BOTH = Target.TORCH_COMPILE | Target.EXPORT
 
 PASSES = (
+    Pass(Phase.PRE_GRAD, fix_cache_lengths),
+    Pass(Phase.PRE_GRAD, keep_caches_channels_last),
     Pass(Phase.PRE_GRAD, rewrite_per_volume_norms),
     Pass(Phase.PRE_GRAD, replace_upsampling),
     Pass(Phase.JOINT, check_convolutions, _BOTH),
+    Pass(Phase.JOINT, lift_to_volumes, _BOTH),
     Pass(Phase.JOINT, save_pieces_of_inputs),
     Pass(Phase.JOINT, save_compared_values),
     Pass(Phase.POST_GRAD, prefer_channels_last),
@@ -62,14 +73,22 @@ PASSES = (
     Pass(Phase.POST_GRAD, unroll_pools),
     Pass(Phase.POST_GRAD, mark_stored_values),
     Pass(Phase.POST_GRAD, compute_compared_values_once),
+    Pass(Phase.POST_GRAD, lower_fallbacks),
     Pass(Phase.POST_GRAD, batch_small_values),
 )
+
+
+def _will_time(graph: Graph, settings: CompileSettings) -> bool:
+    tensors = [node.all_input_nodes[0] for node in graph.nodes if node.target in CONVOLUTIONS]
+    return settings.may_launch and any(isinstance(timer_of(settings, device_of(each)), Tuner) for each in tensors[:1])
 
 
 def run_passes(
     graph: Graph, settings: CompileSettings, *phases: Phase, target: Target = Target.TORCH_COMPILE
 ) -> list[Decision]:
     """Rewrites the graph in place, and returns what became of each convolution."""
+    if Phase.POST_GRAD in phases and not settings.is_rehearsal and _will_time(graph, settings):
+        run_passes(copy.deepcopy(graph), settings._replace(is_rehearsal=True), *phases, target=target)
     decisions: list[Decision] = []
     for each in PASSES:
         if each.phase in phases and target in each.targets:

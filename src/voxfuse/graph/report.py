@@ -27,21 +27,27 @@ class Decision:
     title: str
     layer: str  # It names the module that makes the call, and may be empty.
     flops: int
-    fallback: str | None = None  # why PyTorch runs it
+    fallback: str | None = None  # This says why PyTorch runs it.
     plan: Plan[Any] | None = None
     problem: Problem | None = None
-    # The estimates for our kernel and for PyTorch, with the passes that fusing saves. They are 0 where there is none.
+    # These are the times of our kernel and of PyTorch, with the passes that fusing saves. Unknown ones are 0.
     seconds: float = 0
     pytorch_seconds: float = 0
+    is_measured: bool = False
     read_through: tuple[str, ...] = ()
     fused: tuple[str, ...] = ()
     rules: tuple[str, ...] = ()
     stops: tuple[str, ...] = ()
-    eager_reason: str | None = None  # why it is in no graph
+    eager_reason: str | None = None  # This says why it is in no graph.
     is_decided_at_run_time: bool = False
 
     def __str__(self) -> str:
-        rows = [("stays with PyTorch", self.fallback or ""), ("kernel", str(self.plan.kernel) if self.plan else "")]
+        rows = [("stays with PyTorch", self.fallback or ""), ("kernel", str(self.plan or ""))]
+        if self.plan:
+            source = "measured" if self.is_measured else "estimated"
+            rows.append(
+                ("time", f"{self.seconds * 1e3:.3g} ms ({source}), PyTorch {self.pytorch_seconds * 1e3:.3g} ms")
+            )
         rows += [("runs eagerly", self.eager_reason or "")] * (not self.fallback)
         rows += [("reads through", ", ".join(self.read_through)), ("fuses", ", ".join(self.fused))]
         rows += [("rules", ", ".join(self.rules))]

@@ -9,7 +9,7 @@ from math import gcd, prod
 from voxfuse.ir.dtypes import ELEMENT_BYTES
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, NO_PROLOGUE, Order, Prologue, Triple, triple
 
-CHANNEL, ROW, COLUMN = 1, 3, 4
+CHANNEL, DEPTH, ROW, COLUMN = 1, 2, 3, 4
 VECTOR_BYTES = 16
 _LONGEST_AXIS = 2**30  # Kernels hold coordinates in 32 bits, halo included.
 

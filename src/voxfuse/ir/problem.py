@@ -32,6 +32,7 @@ class RegionProblem:
     operands: tuple[Layout, ...]
     full_size: Triple  # This is the size of the convolution's whole output.
     allow_tf32: bool
+    has_free_batch: bool = False  # If set, the program must also run on any other number of samples.
 
     @property
     def convolution(self) -> Convolution:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from math import prod
@@ -22,11 +22,17 @@ def triple(values: Sequence[int]) -> Triple:
     return depth, rows, columns
 
 
+def lifted(values: Sequence[int], rank: int, fill: int) -> Triple:
+    """Returns three values for the `rank` axes of a 1D, 2D or 3D operator. One value stands for all of its own axes."""
+    return triple([fill] * (3 - rank) + list(values) * (rank if len(values) == 1 else 1))
+
+
 @dataclass(frozen=True)
 class Convolution:
     """The geometry of a convolution, which holds for any size.
 
-    `padding` lies before each axis. What lies after it follows from the output size, which each call gives.
+    `padding` lies before each axis. What lies after it follows from the output size, which each call gives. A 1D or 2D
+    convolution is a 3D one whose first axes have length 1. Its `rank` says how the user called it, and steers nothing.
     """
 
     in_channels: int
@@ -37,6 +43,7 @@ class Convolution:
     padding: Triple
     dilation: Triple
     transposed: bool
+    rank: int = field(default=3, compare=False, repr=False)
 
     @staticmethod
     def of_weight(
@@ -49,14 +56,20 @@ class Convolution:
     ) -> "Convolution":
         first, second, *kernel = (int(size) for size in shape)
         channels = (first, second * groups) if transposed else (second * groups, first)
-        return Convolution(
-            *channels, groups, triple(kernel), triple(stride), triple(padding), triple(dilation), transposed
-        )
+        rank = len(kernel)
+        axes = lifted(kernel, rank, 1), lifted(stride, rank, 1), lifted(padding, rank, 0), lifted(dilation, rank, 1)
+        return Convolution(*channels, groups, *axes, transposed, rank)
 
     @property
     def arguments(self) -> tuple[Triple, Triple, Triple, bool, int]:
-        """The arguments that `of_weight` takes after the shape."""
+        """The arguments that `of_weight` takes after a five-dimensional shape."""
         return self.stride, self.padding, self.dilation, self.transposed, self.groups
+
+    @property
+    def own_arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool, int]:
+        """The same arguments, for tensors of the rank that the user called it with."""
+        rank = self.rank
+        return self.stride[-rank:], self.padding[-rank:], self.dilation[-rank:], self.transposed, self.groups
 
     @property
     def group_inputs(self) -> int:
@@ -98,10 +111,10 @@ class Convolution:
 
     def __str__(self) -> str:
         defaults = {"kernel": 0, "stride": 1, "padding": 0, "dilation": 1}
-        parts = [f"{'ConvTranspose3d' if self.transposed else 'Conv3d'} {self.in_channels} -> {self.out_channels}"]
+        parts = [f"Conv{'Transpose' * self.transposed}{self.rank}d {self.in_channels} -> {self.out_channels}"]
         for name, default in defaults.items():
-            if set(getattr(self, name)) != {default}:
-                parts.append(f"{name} {'x'.join(map(str, getattr(self, name)))}")
+            if set(values := getattr(self, name)[-self.rank :]) != {default}:
+                parts.append(f"{name} {'x'.join(map(str, values))}")
         return ", ".join(parts + [f"{self.groups} groups"] * (self.groups > 1))
 
 

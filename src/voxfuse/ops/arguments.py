@@ -1,47 +1,58 @@
 """Tells whether the arguments of a convolution are ones that PyTorch accepts, and reads them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from voxfuse.ir.region import Convolution, Triple, triple
+from voxfuse.ir.region import Convolution, Triple, lifted, triple
 
-# One number for all axes, a number for each, or a word such as "same".
+FUNCTIONS = (
+    torch.conv1d,
+    torch.conv2d,
+    torch.conv3d,
+    torch.conv_transpose1d,
+    torch.conv_transpose2d,
+    torch.conv_transpose3d,
+)
+
+# This is one number for all axes, a number for each, or a word such as "same".
 PerAxis = Sequence[int] | str
 
 
-def _axes(values: PerAxis, least: int) -> Triple | None:
-    return None if isinstance(values, str) or len(values) not in (1, 3) or min(values) < least else triple(values)
+def _is_valid(values: PerAxis, rank: int, least: int) -> bool:
+    return not isinstance(values, str) and len(values) in (1, rank) and min(values) >= least
 
 
 def read_call(
     shapes: Sequence[Sequence[int]],
     kinds: Sequence[tuple[torch.dtype, torch.device]],
+    rank: int,
     transposed: bool,
     groups: int,
-    *per_axis: PerAxis,
+    *per_axis: Any,
 ) -> tuple[Convolution, Triple] | None:
     """Returns the convolution and its output size, or None if PyTorch refuses the call or it has nothing to multiply.
 
     `shapes` and `kinds` describe the input, the weight and any bias. `per_axis` holds the stride, the padding, the
     dilation and the output padding.
     """
-    (shape, weight_shape, *bias_shapes), (strides, pads, dilations, output_pads) = shapes, per_axis
-    same = pads == "same" and not transposed
-    pads = (0,) if same or (pads == "valid" and not transposed) else pads
-    stride, dilation = _axes(strides, least=1), _axes(dilations, least=1)
-    padding, output_padding = _axes(pads, least=0), _axes(output_pads, least=0)
-    if not (stride and padding and dilation and output_padding and groups > 0):
+    (shape, weight_shape, *bias_shapes), (stride, padding, dilation, output_padding) = shapes, per_axis
+    same = padding == "same" and not transposed
+    padding = (0,) if same or (padding == "valid" and not transposed) else padding
+    if not all(map(_is_valid, (stride, padding, dilation, output_padding), [rank] * 4, (1, 0, 1, 0))) or groups <= 0:
         return None
-    if len(shape) not in (4, 5) or len(weight_shape) != 5 or weight_shape[0] % groups or (same and stride != (1, 1, 1)):
+    if len(shape) - rank not in (1, 2) or len(weight_shape) != rank + 2 or weight_shape[0] % groups:
         return None
+    c = Convolution.of_weight(weight_shape, stride, padding, dilation, transposed, groups)
     if same:
-        padding = triple([(taps - 1) * gap // 2 for taps, gap in zip(weight_shape[2:], dilation, strict=True)])
-    convolution = Convolution.of_weight(weight_shape, stride, padding, dilation, transposed, groups)
-    if any(kind != kinds[0] for kind in kinds) or any(tuple(n) != (convolution.out_channels,) for n in bias_shapes):
+        c = replace(c, padding=triple([(taps - 1) * gap // 2 for taps, gap in zip(c.kernel, c.dilation, strict=True)]))
+    if any(kind != kinds[0] for kind in kinds) or any(tuple(n) != (c.out_channels,) for n in bias_shapes):
         return None
-    sizes = zip(convolution.output_size(shape[-3:]), output_padding, strict=True)
-    size = triple(shape[-3:] if same else [n + extra for n, extra in sizes])
-    fits = all(extra < max(limits) for extra, *limits in zip(output_padding, stride, dilation, strict=True))
-    positive = all(n > 0 for n in (*shape[-4:], *weight_shape, *size))
-    return (convolution, size) if fits and positive and shape[-4] == convolution.in_channels else None
+    input_size, extra = lifted(shape[-rank:], rank, 1), lifted(output_padding, rank, 0)
+    size = input_size if same else triple([n + more for n, more in zip(c.output_size(input_size), extra, strict=True)])
+    fits = all(more < max(limits) for more, *limits in zip(extra, c.stride, c.dilation, strict=True))
+    is_positive = all(n > 0 for n in (*shape[-rank - 1 :], *weight_shape, *size))
+    is_valid = fits and is_positive and shape[-rank - 1] == c.in_channels and not (same and max(c.stride) > 1)
+    return (c, size) if is_valid else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxfuse import ops
 from voxfuse.ops import call_cache
+from voxfuse.ops.dispatch import FORCED
 
 
 def _entry(name: str, tensors: list[Tensor]) -> Callable[..., Tensor]:
@@ -17,14 +18,14 @@ def _entry(name: str, tensors: list[Tensor]) -> Callable[..., Tensor]:
     return ops.IMPLEMENTATIONS[name] if direct else getattr(ops, name)
 
 
-def weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
-    return _entry("weight_gradient", [gradient, input, weight])(input, gradient, weight, forced, *geometry)
+def weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, policy: int, *geometry: Any) -> Tensor:
+    return _entry("weight_gradient", [gradient, input, weight])(input, gradient, weight, policy, *geometry)
 
 
-def input_gradient(gradient: Tensor, weight: Tensor, size: torch.Size, forced: bool, *geometry: Any) -> Tensor:
+def input_gradient(gradient: Tensor, weight: Tensor, size: torch.Size, policy: int, *geometry: Any) -> Tensor:
     stride, padding, dilation, transposed, groups = geometry
     convolve = _entry("convolve", [gradient, weight])
-    return convolve(gradient, weight, None, size, forced, stride, padding, dilation, not transposed, groups)
+    return convolve(gradient, weight, None, size, policy, stride, padding, dilation, not transposed, groups)
 
 
 def _save_convolve(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -34,14 +35,14 @@ def _save_convolve(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _convolve_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (input, weight), forced = ctx.saved_tensors, ctx.settings[0]
+    (input, weight), policy = ctx.saved_tensors, ctx.settings[0]
     gradients: list[Tensor | None] = [None] * (4 + len(ctx.settings))
     if ctx.needs_input_grad[0]:
         gradients[0] = input_gradient(gradient, weight, ctx.size, *ctx.settings)
     if ctx.needs_input_grad[1]:
         gradients[1] = weight_gradient(input, gradient, weight.detach(), *ctx.settings)
     if ctx.needs_input_grad[2]:
-        gradients[2] = ops.bias_gradient(gradient) if forced else gradient.sum((0, 2, 3, 4))
+        gradients[2] = ops.bias_gradient(gradient) if policy & FORCED else gradient.sum((0, *range(2, gradient.dim())))
     return tuple(gradients)
 
 
@@ -65,7 +66,7 @@ def _save_bias_gradient(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None
 
 
 def _bias_gradient_backward(ctx: Any, bias: Tensor) -> Tensor:
-    return bias[:, None, None, None].expand(ctx.shape)
+    return bias.view(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape)
 
 
 torch.library.register_autograd(ops.convolve, _convolve_backward, setup_context=_save_convolve)

@@ -14,7 +14,7 @@ from voxfuse.ir.layout import VECTOR_BYTES, Layout
 _CACHED_CALLS = 4096
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# Each tensor's shape, strides, dtype, device and alignment.
+# A signature holds a tensor's shape, strides, dtype, device and alignment.
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], bool, int]
 Prepared = TypeVar("Prepared")
@@ -50,7 +50,7 @@ def cached_by_layout(prepare: Callable[..., Prepared]) -> Callable[[tuple[Any, .
 
 
 def is_unobserved(tensors: list[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing with these but call our operator. It costs more than all the rest."""
+    """Returns whether the dispatcher would only call our operator. It takes longer than all the rest of a call."""
     recording = torch.is_grad_enabled()
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad):
@@ -65,7 +65,10 @@ def hashable(
 
 
 def layout_of(signature: Signature) -> Layout:
+    """Returns a tensor's layout in five dimensions. A bias lies along the channels, and an image has a depth of 1."""
     shape, strides, dtype, _, address = signature
     if len(shape) == 1:
-        shape, strides = torch.Size((1, *shape, 1, 1, 1)), (0, *strides, 0, 0, 0)
-    return Layout.strided(shape, strides, DTYPE_NAMES[dtype], address)
+        shape, strides = torch.Size((1, *shape)), (0, *strides)
+    missing = 5 - len(shape)
+    sizes, steps = (*shape[:2], *[1] * missing, *shape[2:]), (*strides[:2], *[0] * missing, *strides[2:])
+    return Layout.strided(sizes, steps, DTYPE_NAMES[dtype], address)

@@ -12,6 +12,7 @@ from voxfuse._compat.eager import is_any_autocast_enabled, is_transformed
 from voxfuse.config import LaunchSettings, strict_error, switches, unsupported_reason
 from voxfuse.ops import call_cache, library, watching
 from voxfuse.ops.arguments import read_call
+from voxfuse.ops.dispatch import FORCED
 
 
 def _is_integer(value: Any) -> bool:
@@ -19,21 +20,21 @@ def _is_integer(value: Any) -> bool:
 
 
 def _integers(value: Any) -> tuple[int, ...] | str:
-    """An argument in a form that can key a cache. Empty if it has the wrong type."""
+    """Returns an argument in a form that can key a cache, which is empty if it has the wrong type."""
     if type(value) is int:
         return (value,)
-    if type(value) is tuple and len(value) == 3 and type(value[0]) is type(value[1]) is type(value[2]) is int:
+    if type(value) is tuple and set(map(type, value)) == {int}:
         return value
     values = value if isinstance(value, (tuple, list)) else (value,)
     return value if isinstance(value, str) else tuple(int(n) for n in values) if all(map(_is_integer, values)) else ()
 
 
-def _unsupported_reason(dtype: torch.dtype, device: torch.device) -> str | None:
-    """Returns why our kernels cannot take the call, if they cannot. Under strict() it raises instead."""
+def _unsupported_reason(dtype: torch.dtype, device: torch.device, rank: int) -> str | None:
+    """Returns why our kernels cannot take the call, if they cannot. Under strict() a 3D call raises instead."""
     reason = unsupported_reason(device, dtype, switches.emulate)
     if is_transformed():
         reason = "its operators have no rules for torch.func or forward-mode differentiation"
-    if reason and switches.strict:
+    if reason and switches.strict and rank == 3:
         raise strict_error(reason)
     return reason
 
@@ -42,21 +43,26 @@ def _is_forced(device: torch.device) -> bool:
     return switches.strict or device.type == "cpu"
 
 
+def policy_on(device: torch.device) -> int:
+    return switches.policy | (FORCED if _is_forced(device) else 0)
+
+
 @call_cache.cached_by_layout
 def _prepared_call(
     arguments: tuple[Any, ...],
     strict: bool,
     emulate: bool,
+    policy: int,
     settings: LaunchSettings,
     *tensors: call_cache.Signature,
 ) -> library.PreparedConvolution | None:
     """Returns None unless our kernels can take the call. The switches are here only to key the cache."""
     shapes, _, dtypes, devices, _ = zip(*tensors, strict=True)
     call = read_call(shapes, list(zip(dtypes, devices, strict=True)), *arguments)
-    if call is None or _unsupported_reason(dtypes[0], devices[0]):
+    if call is None or _unsupported_reason(dtypes[0], devices[0], call[0].rank):
         return None
-    convolution, size = call
-    return library.prepare_convolution(convolution.arguments, size, _is_forced(devices[0]), settings, *tensors)
+    geometry, size = call[0].own_arguments, call[1][-call[0].rank :]
+    return library.prepare_convolution(geometry, size, policy_on(devices[0]), settings, *tensors)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -77,8 +83,9 @@ def run_convolution(
     output_padding: Any,
     groups: int,
     transposed: bool,
+    rank: int,
 ) -> Tensor | None:
-    """None where PyTorch must take the call: to run it, or to refuse it with its own error."""
+    """Returns None where PyTorch must take the call: to run it, or to refuse it with its own error."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
     compiling = torch.compiler.is_compiling()
     unobserved = not compiling and call_cache.is_unobserved(tensors)
@@ -87,22 +94,21 @@ def run_convolution(
     if compiling or is_any_autocast_enabled():
         tensors = [_autocast(tensor) for tensor in tensors]
     spatial = _integers(stride), _integers(padding), _integers(dilation), _integers(output_padding)
-    arguments = (transposed, int(groups), *spatial)
+    arguments = (rank, transposed, int(groups), *spatial)
 
-    if unobserved and input.dim() == 5 and input.numel():
-        prepared = _prepared_call((arguments, switches.strict, switches.emulate, LaunchSettings.current()), tensors)
-        if prepared:
-            if watching.watches:
-                prepared.count()
-            return prepared.run(*tensors) if prepared.program else None
+    if unobserved and input.dim() == rank + 2 and input.numel():
+        key = arguments, switches.strict, switches.emulate, switches.policy, LaunchSettings.current()
+        if prepared := _prepared_call(key, tensors):
+            return prepared.run(*tensors)
 
     if (call := read_call([t.shape for t in tensors], [(t.dtype, t.device) for t in tensors], *arguments)) is None:
         return None
-    if reason := _unsupported_reason(tensors[0].dtype, input.device):
+    if reason := _unsupported_reason(tensors[0].dtype, input.device, rank):
         if not compiling:
             watching.count_eager_call(str(call[0]), reason)
         return None
-    (convolution, size), unbatched = call, input.dim() == 4
+    (convolution, size), unbatched = call, input.dim() == rank + 1
     batch, bias = tensors[0][None] if unbatched else tensors[0], None if bias is None else tensors[2]
-    output: Tensor = ops.convolve(batch, tensors[1], bias, size, _is_forced(input.device), *convolution.arguments)
+    policy = policy_on(input.device)
+    output: Tensor = ops.convolve(batch, tensors[1], bias, size[-rank:], policy, *convolution.own_arguments)
     return output[0] if unbatched else output

@@ -1,16 +1,17 @@
-"""The operators that PyTorch sees. On CPU tensors they run the emulator, so callers check `modes.obstacle` first.
+"""The operators that PyTorch sees. On CPU tensors they run the emulator, so callers check `unsupported_reason`.
 
-`forced` means that our kernel must run. Otherwise the planner may leave the work to PyTorch.
+A `policy` holds the flags of dispatch.py. Unless it forces our kernel, the planner may leave the work to PyTorch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from voxfuse._compat.eager import is_in_backward, suggest_memory_format
+from voxfuse._compat.eager import is_in_backward, set_cudnn_benchmark, suggest_memory_format
 from voxfuse.config import LaunchSettings
 from voxfuse.ir.layout import Layout, dense_strides
 from voxfuse.ir.problem import RegionProblem, WgradProblem
@@ -19,9 +20,10 @@ from voxfuse.ir.region import (
     DEFAULT_ORDER,
     NO_PROLOGUE,
     Convolution,
-    Order,
     Region,
+    Triple,
     as_text,
+    lifted,
     read_prologue,
     read_region,
     triple,
@@ -34,16 +36,17 @@ from voxfuse.ops.call_cache import (
     hashable,
     layout_of,
 )
-from voxfuse.ops.loader import LoadedProgram, load_region, load_wgrad
+from voxfuse.ops.dispatch import COMPILING, FORCED, UNTUNED, Dispatch
+from voxfuse.ops.loader import LoadedProgram
 
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
-_NO_GAIN = "no clear gain on cuDNN"
 _AS_IT_IS = as_text(NO_PROLOGUE)
-IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # by name, for compiled graphs to call without the dispatcher
+# Compiled graphs call the operators through this table, without the dispatcher.
+IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 
-Blueprint = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # of an output
+Blueprint = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # These are an output's shape, strides and dtype.
 
 
 def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -84,7 +87,7 @@ def _prepared_region(
     problem = RegionProblem(
         region, Layout.joined(region.prologue, layouts[:inputs]), tuple(operands), triple(size), settings.allow_tf32
     )
-    program = load_region(problem, weight, device, forced=True, plan_text=plan)
+    program = Dispatch(problem, weight, device, FORCED, plan).program()
     assert program
     return program, _blueprints(problem)
 
@@ -120,73 +123,88 @@ run_region = _register(
 )
 
 
-# ---- A lone convolution, with the output size spelled out so that it also serves as the input gradient. ----
+# ---- A lone convolution of any rank. Its output size is spelled out, so that it also serves as dgrad. ----
 
 
-def _output_order(input: Tensor, weight: Tensor) -> Order:
-    formats = map(suggest_memory_format, (input, weight))
-    return CHANNELS_LAST if torch.channels_last_3d in formats else DEFAULT_ORDER
+def _is_channels_last(input: Tensor, weight: Tensor) -> bool:
+    """Returns whether PyTorch would give the result in channels-last."""
+    return any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in (input, weight))
 
 
 def _fake_convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], forced: bool, *geometry: Any
+    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], policy: int, *geometry: Any
 ) -> Tensor:
     shape = (input.shape[0], Convolution.of_weight(weight.shape, *geometry).out_channels, *size)
-    return torch.empty_permuted(shape, _output_order(input, weight), dtype=input.dtype, device=input.device)
+    order = (0, *range(2, len(shape)), 1) if _is_channels_last(input, weight) else tuple(range(len(shape)))
+    return torch.empty_permuted(shape, order, dtype=input.dtype, device=input.device)
+
+
+@contextmanager
+def _standing_in(dispatch: Dispatch) -> Iterator[None]:
+    """cuDNN's autotuning takes longer than our kernel does to compile, and would serve only this one call."""
+    was_on = torch.backends.cudnn.benchmark
+    set_cudnn_benchmark(was_on and dispatch.fallback != COMPILING)
+    try:
+        yield
+    finally:
+        set_cudnn_benchmark(was_on)
 
 
 @dataclass(frozen=True)
 class PreparedConvolution:
     convolution: Convolution
-    program: LoadedProgram | None  # None if PyTorch should be faster
+    dispatch: Dispatch
     output: Blueprint
-    output_padding: Sequence[int] | None
-
-    def count(self) -> None:
-        title = f"{self.convolution}{', in a backward pass' * is_in_backward()}"
-        watching.count_eager_call(title, None if self.program else _NO_GAIN)
+    output_padding: Sequence[int]
 
     def run(self, *tensors: Tensor) -> Tensor:
-        assert self.program
-        output = self.program.allocate(*self.output)
-        self.program(tensors[:1], tensors[1], tensors[2:], (output,))
-        return output
+        program = self.dispatch.program()
+        if watching.watches:
+            title = f"{self.convolution}{', in a backward pass' * is_in_backward()}"
+            watching.count_eager_call(title, self.dispatch.fallback)
+        if program:
+            output = program.allocate(*self.output)
+            program(tensors[:1], tensors[1], tensors[2:], (output,))
+            return output
+        *geometry, groups = self.convolution.own_arguments
+        with _standing_in(self.dispatch):
+            theirs = aten.convolution.default(*(*tensors, None)[:3], *geometry, self.output_padding, groups)
+        return _with_strides(theirs, self.output[1])
+
+
+def _output_padding(convolution: Convolution, input: Layout, size: Triple, policy: int) -> tuple[Sequence[int], int]:
+    """Returns what PyTorch would need for this output size, and the policy. If nothing will do, our kernel must run."""
+    found = convolution.output_padding(input.size, size)
+    return (found[-convolution.rank :], policy) if found else ((), policy | FORCED)
 
 
 def prepare_convolution(
-    geometry: Geometry, size: tuple[int, ...], forced: bool, settings: LaunchSettings, *tensors: Signature
+    geometry: Geometry, size: tuple[int, ...], policy: int, settings: LaunchSettings, *tensors: Signature
 ) -> PreparedConvolution:
     _require_one_kind(*tensors)
-    (input, weight, *bias), device = map(layout_of, tensors), tensors[0][3]
-    convolution = Convolution.of_weight(weight.shape, *geometry)
-    order = _output_order(*(torch.empty_strided(shape, strides, device="meta") for shape, strides, *_ in tensors[:2]))
+    (input, weight, *bias), (_, _, dtype, device, _) = map(layout_of, tensors), tensors[0]
+    convolution = Convolution.of_weight(tensors[1][0], *geometry)
+    fakes = [torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, *_ in tensors[:2]]
+    order = CHANNELS_LAST if _is_channels_last(*fakes) else DEFAULT_ORDER
     region = Region.plain(convolution, input.dtype, order, has_bias=bool(bias))
-    problem = RegionProblem(region, input, tuple(bias), triple(size), settings.allow_tf32)
-    output_padding = convolution.output_padding(input.size, size)
-    program = load_region(problem, weight, device, forced or output_padding is None)
-    return PreparedConvolution(convolution, program, _blueprints(problem)[0], output_padding)
+    problem = RegionProblem(region, input, tuple(bias), lifted(size, convolution.rank, 1), settings.allow_tf32)
+    output_padding, policy = _output_padding(convolution, input, problem.full_size, policy)
+    output = _fake_convolve(fakes[0], fakes[1], None, list(size), policy, *geometry)
+    blueprint = tuple(output.shape), output.stride(), dtype
+    return PreparedConvolution(convolution, Dispatch(problem, weight, device, policy), blueprint, output_padding)
 
 
 _prepared_convolution = cached_by_layout(prepare_convolution)
 
 
 def _convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], forced: bool, *geometry: Any
+    input: Tensor, weight: Tensor, bias: Tensor | None, size: list[int], policy: int, *geometry: Any
 ) -> Tensor:
     if not input.shape[0]:
-        return _fake_convolve(input, weight, bias, size, forced, *geometry)
+        return _fake_convolve(input, weight, bias, size, policy, *geometry)
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    prepared = _prepared_convolution((hashable(*geometry), tuple(size), forced, LaunchSettings.current()), tensors)
-    if watching.watches:
-        prepared.count()
-    if prepared.program:
-        return prepared.run(*tensors)
-    assert prepared.output_padding
-    stride, padding, dilation, transposed, groups = geometry
-    theirs = torch.convolution(
-        input, weight, bias, stride, padding, dilation, transposed, prepared.output_padding, groups
-    )
-    return _with_strides(theirs, prepared.output[1])
+    arguments = hashable(*geometry), tuple(size), policy, LaunchSettings.current()
+    return _prepared_convolution(arguments, tensors).run(*tensors)
 
 
 def _with_strides(result: Tensor, promised: tuple[int, ...]) -> Tensor:
@@ -195,7 +213,7 @@ def _with_strides(result: Tensor, promised: tuple[int, ...]) -> Tensor:
 
 
 convolve = _register(
-    f"convolve(Tensor input, Tensor weight, Tensor? bias, SymInt[] size, bool forced, {_CONVOLUTION}) -> Tensor",
+    f"convolve(Tensor input, Tensor weight, Tensor? bias, SymInt[] size, int policy, {_CONVOLUTION}) -> Tensor",
     _convolve,
     _fake_convolve,
 )
@@ -204,70 +222,68 @@ convolve = _register(
 # ---- Gradients of the weight and the bias. The weight is passed for its layout alone. ----
 
 
+@dataclass(frozen=True)
+class _PreparedWgrad:
+    convolution: Convolution
+    dispatch: Dispatch
+    strides: tuple[int, ...]
+    output_padding: Sequence[int]
+
+    def run(self, inputs: list[Tensor], gradient: Tensor, weight: Tensor) -> Tensor:
+        (input, *further), (*geometry, groups) = inputs, self.convolution.own_arguments
+        if program := self.dispatch.program():
+            result = program.allocate(tuple(weight.shape), self.strides, weight.dtype)
+            first, second = (gradient, input) if self.convolution.transposed else (input, gradient)
+            program((first, *further), result, (second,), ())
+            return result
+        with _standing_in(self.dispatch):
+            theirs = aten.convolution_backward.default(
+                gradient, input, weight, None, *geometry, self.output_padding, groups, (False, True, False)
+            )
+        return _with_strides(theirs[1], self.strides)
+
+
 @cached_by_layout
 def _prepared_wgrad(
     prologue: str,
     plan: str,
     geometry: Geometry,
-    forced: bool,
+    policy: int,
     settings: LaunchSettings,
     weight: Signature,
     *tensors: Signature,
-) -> tuple[LoadedProgram | None, tuple[int, ...], Sequence[int] | None]:
-    """The program, the strides of its result, and the output padding that PyTorch would need in its place."""
+) -> _PreparedWgrad:
     _require_one_kind(weight, *tensors[:2])
     shape, strides, dtype, device, _ = weight
     strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
     result, gradient, *inputs = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
     convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
-    output_padding = convolution.output_padding(input.size, gradient.size)
+    output_padding, policy = _output_padding(convolution, input, gradient.size, policy)
     problem = WgradProblem.of(convolution, input, gradient, settings.allow_tf32)
-    return load_wgrad(problem, result, device, forced or output_padding is None, plan), strides, output_padding
+    return _PreparedWgrad(convolution, Dispatch(problem, result, device, policy, plan), strides, output_padding)
 
 
-def _wgrad(
-    prologue: str,
-    plan: str,
-    inputs: list[Tensor],
-    gradient: Tensor,
-    weight: Tensor,
-    forced: bool,
-    settings: LaunchSettings,
-    *geometry: Any,
-) -> Tensor:
+def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, policy: int, *geometry: Any) -> Tensor:
     if not gradient.shape[0]:
         return torch.zeros_like(weight)
-    (input, *further), (transposed, groups) = inputs, geometry[3:]
-    program, strides, output_padding = _prepared_wgrad(
-        (prologue, plan, hashable(*geometry), forced, settings), (weight, gradient, *inputs)
-    )
-    if program:
-        result = program.allocate(tuple(weight.shape), strides, weight.dtype)
-        first, second = (gradient, input) if transposed else (input, gradient)
-        program((first, *further), result, (second,), ())
-        return result
-    theirs = aten.convolution_backward.default(
-        gradient, input, weight, None, *geometry[:4], output_padding, groups, (False, True, False)
-    )
-    return _with_strides(theirs[1], strides)
-
-
-def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, forced: bool, *geometry: Any) -> Tensor:
-    settings = LaunchSettings.current()
-    if watching.watches and gradient.shape[0]:
-        program, *_ = _prepared_wgrad((_AS_IT_IS, "", hashable(*geometry), forced, settings), (weight, gradient, input))
-        title = f"weight gradient of {Convolution.of_weight(weight.shape, *geometry)}"
-        watching.count_eager_call(title, None if program else _NO_GAIN)
-    return _wgrad(_AS_IT_IS, "", [input], gradient, weight, forced, settings, *geometry)
+    arguments = _AS_IT_IS, "", hashable(*geometry), policy, LaunchSettings.current()
+    prepared = _prepared_wgrad(arguments, (weight, gradient, input))
+    result = prepared.run([input], gradient, weight)
+    if watching.watches:
+        watching.count_eager_call(f"weight gradient of {prepared.convolution}", prepared.dispatch.fallback)
+    return result
 
 
 def _fused_weight_gradient(
     prologue: str, plan: str, inputs: list[Tensor], gradient: Tensor, weight: Tensor, *geometry: Any
 ) -> Tensor:
-    return _wgrad(prologue, plan, inputs, gradient, weight, True, LaunchSettings.current(), *geometry)
+    if not gradient.shape[0]:
+        return torch.zeros_like(weight)
+    arguments = prologue, plan, hashable(*geometry), FORCED | UNTUNED, LaunchSettings.current()
+    return _prepared_wgrad(arguments, (weight, gradient, *inputs)).run(inputs, gradient, weight)
 
 
-# For graphs, as a region is.
+# Like a region, this is for graphs, and has no gradient.
 fused_weight_gradient = _register(
     "fused_weight_gradient(str prologue, str plan, Tensor[] inputs, Tensor gradient, Tensor weight, "
     f"{_CONVOLUTION}) -> Tensor",
@@ -275,7 +291,7 @@ fused_weight_gradient = _register(
     lambda prologue, plan, inputs, gradient, weight, *_: torch.empty_like(weight),
 )
 weight_gradient = _register(
-    f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, bool forced, {_CONVOLUTION}) -> Tensor",
+    f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, int policy, {_CONVOLUTION}) -> Tensor",
     _weight_gradient,
     lambda input, gradient, weight, *_: torch.empty_like(weight),
 )
@@ -284,9 +300,8 @@ weight_gradient = _register(
 def _bias_gradient(gradient: Tensor) -> Tensor:
     """A bias is the weight of a pointwise convolution of ones. With one input channel, it is never rounded to TF32."""
     samples, channels, *size = gradient.shape
-    ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, 1, 1, 1)
-    settings = LaunchSettings.current()
-    return _wgrad(_AS_IT_IS, "", [ones], gradient, weight, True, settings, (1,), (0,), (1,), False, 1).view(channels)
+    ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, *[1] * len(size))
+    return _fused_weight_gradient(_AS_IT_IS, "", [ones], gradient, weight, (1,), (0,), (1,), False, 1).view(channels)
 
 
 bias_gradient = _register(
@@ -299,7 +314,7 @@ def _convert_weight(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> 
     return torch.empty_like(weight, dtype=dtype, memory_format=layout).copy_(weight)
 
 
-# An operator only to keep it from Inductor, whose kernel for a filter's few taps takes twice as long as PyTorch's.
+# This is an operator only to keep it from Inductor, whose kernel for a filter's few taps is twice as slow as PyTorch's.
 convert_weight = _register(
     "convert_weight(Tensor weight, ScalarType dtype, bool channels_last) -> Tensor", _convert_weight, _convert_weight
 )

@@ -1,8 +1,7 @@
 """Runs a problem on tensors. What depends only on their layouts is done once, and each call fills in addresses."""
 
 from array import array
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,13 +13,11 @@ from voxfuse.codegen.arguments import call_order
 from voxfuse.codegen.conv import region_program
 from voxfuse.codegen.program import Program
 from voxfuse.codegen.wgrad import wgrad_program
-from voxfuse.config import gpu_of, is_deterministic
+from voxfuse.config import gpu_of
 from voxfuse.ir.layout import Layout
-from voxfuse.ir.problem import Problem, RegionProblem, WgradProblem
+from voxfuse.ir.problem import Problem, WgradProblem
 from voxfuse.ir.region import DEFAULT_ORDER
-from voxfuse.ops.plans import LayerPlans
-from voxfuse.planner.cudnn_model import fallback_reason
-from voxfuse.planner.plan import Plan, read_config
+from voxfuse.planner.plan import Plan
 from voxfuse.runtime import cuda, emulator
 
 
@@ -74,37 +71,3 @@ class LoadedProgram:
             for word, offset in self._workspace_words:
                 words[word] = start + offset
         self._launcher(words, tensors)
-
-
-@lru_cache(maxsize=4096)
-def _layer_plans(layer: Hashable, plan_text: str) -> LayerPlans:
-    """Returns the plans that all calls of one layer share, as long as they carry the same text."""
-    return LayerPlans(read_config(plan_text))
-
-
-def _load(
-    problem: Problem, layer: Hashable, weight: Layout, device: torch.device, forced: bool, plan_text: str
-) -> LoadedProgram | None:
-    gpu = gpu_of(device)
-    plans = _layer_plans((layer, problem.input.dtype, problem.tf32_parts, gpu), plan_text)
-    plan = plans.choose(problem, gpu, is_deterministic())
-    if not forced and fallback_reason(problem, plan.schedule.seconds, gpu):
-        return None
-    return LoadedProgram(problem, plan, device, weight)
-
-
-def load_region(
-    problem: RegionProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
-) -> LoadedProgram | None:
-    """Returns the loaded program, or None if PyTorch should be faster and the call is not `forced`.
-
-    `plan_text` is the config of a plan that was chosen ahead of time, if there is one.
-    """
-    return _load(problem, problem.region, weight, device, forced, plan_text)
-
-
-def load_wgrad(
-    problem: WgradProblem, weight: Layout, device: torch.device, forced: bool, plan_text: str = ""
-) -> LoadedProgram | None:
-    """Loads a weight gradient's program, as `load_region` does a region's."""
-    return _load(problem, (problem.convolution, problem.input.prologue), weight, device, forced, plan_text)

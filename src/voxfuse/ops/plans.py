@@ -1,6 +1,6 @@
 """The one place that chooses a plan: the best one for a problem, or one whose kernel a layer already has."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from voxfuse import ir, planner
 from voxfuse.ir.problem import Problem
 from voxfuse.planner.arch import Gpu
-from voxfuse.planner.plan import Config, Plan, plan_with, read_config, search_plan
+from voxfuse.planner.plan import Config, Plan, plan_with, read_config, search_plans
 from voxfuse.runtime.cache import cached_bytes
 
 # A layer that is given no config compiles the best kernel for each new size, until it has this many.
@@ -24,23 +24,30 @@ _KEPT_EFFICIENCY = 0.97
 
 
 @cache
-def _hash_of_planner() -> str:
+def hash_of_planner() -> str:
     """Hashes the sources that decide a plan, so that no version reads the plans that another one cached."""
     files = [file for package in (ir, planner) for file in sorted(Path(package.__path__[0]).rglob("*.py"))]
     return sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def promising_plans(problem: Problem, gpu: Gpu) -> Iterator[Plan[Any]]:
+    """Yields the result of a search, which depends on nothing but the arguments, with the lowest estimate first.
+
+    The configs are cached on disk beside the kernels, so a later process rebuilds the plans and does not search.
+    """
+
+    def search() -> bytes:
+        return " ".join(plan.config.as_text() for plan in search_plans(problem, gpu)).encode()
+
+    for text in cached_bytes((repr(problem), repr(gpu), hash_of_planner()), ".plan", search).decode().split():
+        plan = (config := read_config(text)) and plan_with(problem, gpu, config)
+        assert plan, f"the planner cannot rebuild its own plan {text}"
+        yield plan
+
+
 @lru_cache(maxsize=4096)
 def best_plan(problem: Problem, gpu: Gpu) -> Plan[Any]:
-    """Returns the plan with the lowest estimate, which depends on nothing but the arguments.
-
-    Its config is cached on disk beside the kernels, so a later process rebuilds the plan and does not search.
-    """
-    key = repr(problem), repr(gpu), _hash_of_planner()
-    config = read_config(
-        cached_bytes(key, ".plan", lambda: search_plan(problem, gpu).config.as_text().encode()).decode()
-    )
-    return (config and plan_with(problem, gpu, config)) or search_plan(problem, gpu)
+    return next(promising_plans(problem, gpu))
 
 
 def _loses_little(plan: Plan[Any], best_seconds: float) -> bool:

@@ -1,9 +1,10 @@
 """Counts where convolutions run, for `voxfuse.watch()`."""
 
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from voxfuse.config import switches
 
 FUSED, EAGER, PYTORCH = "fused", "eager", "pytorch"
 _HEADINGS = {FUSED: "ran fused", EAGER: "ran on voxfuse's kernels one at a time", PYTORCH: "ran in PyTorch"}
@@ -34,7 +35,7 @@ class Watch:
         return self._total(PYTORCH)
 
     def __repr__(self) -> str:
-        lines = [f"Calls of 3D convolutions: {self.fused} fused, {self.eager} eager, {self.pytorch} in PyTorch."]
+        lines = [f"Calls of convolutions: {self.fused} fused, {self.eager} eager, {self.pytorch} in PyTorch."]
         for place, heading in _HEADINGS.items():
             rows = [(title, reason, n) for (where, title, reason), n in self._calls.items() if where == place]
             lines += [f"These {heading}:"] * bool(rows)
@@ -53,7 +54,7 @@ def count(*outcomes: Outcome) -> None:
 
 @contextmanager
 def watch() -> Iterator[Watch]:
-    """Counts the 3D convolutions of optimised models and drop-ins that run in this block, by where they ran and why."""
+    """Counts the convolutions of optimised models and drop-ins that run in this block, by where they ran and why."""
     watches.append(seen := Watch())
     try:
         yield seen
@@ -61,14 +62,5 @@ def watch() -> Iterator[Watch]:
         watches.remove(seen)
 
 
-class _Cause(threading.local):
-    """Why the convolution that this thread is calling is in no graph."""
-
-    text = ""
-
-
-cause = _Cause()
-
-
 def count_eager_call(title: str, fallback: str | None) -> None:
-    count((PYTORCH, title, fallback) if fallback else (EAGER, title, cause.text))
+    count((PYTORCH, title, fallback) if fallback else (EAGER, title, switches.cause))

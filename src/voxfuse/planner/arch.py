@@ -39,7 +39,8 @@ class Gpu:
     bandwidth_share: float  # Device memory moves this many bytes a second for each multiprocessor.
     mma_cycles: float  # A multiprocessor spends this many cycles on one m16n8k16 mma.sync.
     peak_mma_cycles: float  # cuDNN is taken to need this many for the same work, with the best instruction there is.
-    margin: float  # Our estimate must beat cuDNN's by this factor before we take a layer.
+    float32_slowdown: float  # Float32 without tensor cores peaks this many times lower than TF32.
+    is_calibrated: bool = False  # The cost model was fitted to this architecture. On the others, plans are timed.
     main_loop: str = "mma.sync"  # The other one is "wgmma".
     reallocates_registers: bool = False  # With setmaxnreg, the producer gives registers to the consumers.
     target_suffix: str = ""  # wgmma and setmaxnreg need the architecture-specific target, whose name ends in "a".
@@ -66,13 +67,14 @@ H100 = Gpu(
     bandwidth_share=3.0e12 / 132,
     mma_cycles=1.45,
     peak_mma_cycles=1.0,
-    margin=1.1,
+    float32_slowdown=8,
+    is_calibrated=True,
     main_loop="wgmma",
     reallocates_registers=True,
     target_suffix="a",
 )
 
-# cuDNN's times were measured only on the H100, so the other architectures have wide margins.
+# These rates come from data sheets. They only choose which plans are timed, unless timing is ruled out.
 _A100 = Gpu(
     capability=80,
     multiprocessors=108,
@@ -81,7 +83,7 @@ _A100 = Gpu(
     bandwidth_share=1.6e12 / 108,
     mma_cycles=2.0,
     peak_mma_cycles=2.0,
-    margin=2.0,
+    float32_slowdown=8,
 )
 _GEFORCE = Gpu(
     capability=89,
@@ -91,7 +93,7 @@ _GEFORCE = Gpu(
     bandwidth_share=0.9e12 / 128,
     mma_cycles=8.0,
     peak_mma_cycles=8.0,
-    margin=2.0,
+    float32_slowdown=1,
 )
 _B200 = Gpu(
     capability=100,
@@ -100,12 +102,24 @@ _B200 = Gpu(
     clock=1.6e9,
     bandwidth_share=6.5e12 / 148,
     mma_cycles=2.0,
-    peak_mma_cycles=2.0,
-    margin=4.0,
+    peak_mma_cycles=0.5,
+    float32_slowdown=14,
 )
-_SPECS = {80: _A100, 87: _A100, 90: H100, 100: _B200, 103: _B200}
+_SPECS = {80: _A100, 86: _GEFORCE, 87: _A100, 89: _GEFORCE, 90: H100, 100: _B200, 103: _B200, 120: _GEFORCE}
 
 
 def describe_gpu(capability: int, multiprocessors: int) -> Gpu:
-    """Returns a GPU's spec. A capability that is not listed gets GeForce's, which has the least shared memory."""
-    return replace(_SPECS.get(capability, _GEFORCE), capability=capability, multiprocessors=multiprocessors)
+    """Returns the spec of a GPU whose architecture `is_known`."""
+    return replace(_SPECS[capability], capability=capability, multiprocessors=multiprocessors)
+
+
+def describe_unknown_gpu(capability: int, multiprocessors: int, shared_bytes: int, bandwidth: float) -> Gpu:
+    """Returns the spec of a GPU of which nothing is known but what its driver reports."""
+    # Only the GPUs for data centres have this much shared memory, and their tensor cores run at the full rate.
+    like = _A100 if shared_bytes >= _A100.shared_bytes else _GEFORCE
+    reported = replace(like, shared_bytes=shared_bytes, bandwidth_share=bandwidth / multiprocessors)
+    return replace(reported, capability=capability, multiprocessors=multiprocessors)
+
+
+def is_known(capability: int) -> bool:
+    return capability in _SPECS

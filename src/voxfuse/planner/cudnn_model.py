@@ -18,7 +18,9 @@ _CHANNELS_FOR_FULL_RATE = 135
 _SHARE_OF_BANDWIDTH = 0.95
 _START_SECONDS = 8e-6
 _UPSAMPLING_SLOWDOWN = 1.5
-_FLOAT32_SLOWDOWN = 8  # Float32 without tensor cores is this much slower than TF32.
+# In a cycle, a multiprocessor takes this many taps of PyTorch's own depthwise kernel, and of cuDNN's for images.
+_NATIVE_DEPTHWISE_TAPS, _CUDNN_DEPTHWISE_TAPS = 7, 32
+_DEPTHWISE_SHARE_OF_BANDWIDTH = 0.65
 
 
 def _kernel_seconds(convolution: Convolution, multiplying: float, moved_bytes: int, gpu: Gpu) -> float:
@@ -30,10 +32,18 @@ def _kernel_seconds(convolution: Convolution, multiplying: float, moved_bytes: i
 
 def _multiplying_seconds(flops: float, sharing_channels: float, layout: Layout, tf32_parts: int, gpu: Gpu) -> float:
     peak = gpu.multiprocessors * gpu.clock * 8192 / layout.element_bytes / gpu.peak_mma_cycles
-    efficiency = min(
-        _BEST_EFFICIENCY if tf32_parts == 1 else 1 / _FLOAT32_SLOWDOWN, sharing_channels / _CHANNELS_FOR_FULL_RATE
-    )
-    return flops / peak / efficiency
+    best = _BEST_EFFICIENCY if tf32_parts == 1 else min(_BEST_EFFICIENCY, 1 / gpu.float32_slowdown)
+    return flops / peak / min(best, sharing_channels / _CHANNELS_FOR_FULL_RATE)
+
+
+def _depthwise_seconds(convolution: Convolution, layout: Layout, flops: float, moved_bytes: int, gpu: Gpu) -> float:
+    """Returns the time of a kernel that is made for depthwise layers, or 0 if PyTorch has none for this one."""
+    is_channels_last = layout.strides[CHANNEL] == 1
+    if convolution.groups == 1 or convolution.group_inputs > 1 or (is_channels_last and layout.size[0] > 1):
+        return 0
+    taps = _CUDNN_DEPTHWISE_TAPS if is_channels_last else _NATIVE_DEPTHWISE_TAPS
+    multiplying = flops / 2 / (taps * gpu.multiprocessors * gpu.clock)
+    return _START_SECONDS + overlapped(3, multiplying, moved_bytes / gpu.bandwidth / _DEPTHWISE_SHARE_OF_BANDWIDTH)
 
 
 def _padded_flops(problem: RegionProblem) -> float:
@@ -59,20 +69,22 @@ def _passes(convolution: Convolution, layout: Layout) -> int:
     return 1 + any(count * layout.element_bytes % VECTOR_BYTES for count in channels)
 
 
-def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
-    convolution, layout = problem.region.convolution, problem.input
-    stored = problem.samples * convolution.out_channels * prod(problem.full_size) * layout.element_bytes
-    weights = prod(convolution.weight_shape) * layout.element_bytes
-    multiplying = _multiplying_seconds(
-        _padded_flops(problem), convolution.group_outputs, layout, problem.tf32_parts, gpu
-    )
-    seconds = _kernel_seconds(
-        convolution, multiplying, _passes(convolution, layout) * (layout.bytes + weights + stored), gpu
-    )
+def _stored_bytes(problem: RegionProblem) -> int:
+    """Returns the size of the convolution's own output, which PyTorch always writes."""
+    return problem.samples * problem.convolution.out_channels * prod(problem.full_size) * problem.input.element_bytes
+
+
+def _forward_seconds(problem: RegionProblem, gpu: Gpu) -> float:
+    convolution, layout, stored = problem.convolution, problem.input, _stored_bytes(problem)
+    moved = layout.bytes + prod(convolution.weight_shape) * layout.element_bytes + stored
+    flops = convolution.flops(problem.samples, layout.size, problem.full_size)
+    if seconds := _depthwise_seconds(convolution, layout, flops, moved, gpu):
+        return seconds
+    sharing_channels = convolution.group_outputs
+    multiplying = _multiplying_seconds(_padded_flops(problem), sharing_channels, layout, problem.tf32_parts, gpu)
+    seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * moved, gpu)
     if convolution.transposed and max(convolution.stride) > 1:
         seconds *= _UPSAMPLING_SLOWDOWN
-    if len(problem.region.exprs) > 1 or not problem.region.outputs[0].is_store:
-        seconds += (stored + problem.bytes - layout.bytes - weights) / gpu.bandwidth + LAUNCH_SECONDS
     if prod(convolution.kernel) == prod(convolution.stride) == 1:
         return seconds  # This is a plain GEMM, which needs no conversion in either layout.
     return seconds + _transposing_bytes(layout) * (1 + stored / layout.bytes) / gpu.bandwidth
@@ -81,22 +93,22 @@ def _region_seconds(problem: RegionProblem, gpu: Gpu) -> float:
 def _wgrad_seconds(problem: WgradProblem, gpu: Gpu) -> float:
     convolution, layout = problem.convolution, problem.input
     flops = convolution.flops(problem.samples, layout.size, problem.gradient.size)
+    if seconds := _depthwise_seconds(convolution, layout, flops, problem.bytes, gpu):
+        return 2 * seconds  # Its sums run over the positions, which suits those kernels less.
     sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
     multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.tf32_parts, gpu)
     seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * problem.bytes, gpu)
     return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
 
 
-def pytorch_seconds(problem: Problem, gpu: Gpu) -> float:
-    return _region_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _wgrad_seconds(problem, gpu)
+def convolution_seconds(problem: Problem, gpu: Gpu) -> float:
+    """Returns PyTorch's time for the convolution or the weight gradient alone."""
+    return _forward_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _wgrad_seconds(problem, gpu)
 
 
-def fallback_reason(problem: Problem, seconds: float, gpu: Gpu) -> str | None:
-    """Returns why the problem should fall back to PyTorch, or None if our kernel should be clearly faster.
-
-    `seconds` is our estimate, less the time of any pass that PyTorch would need to write out the input.
-    """
-    theirs = pytorch_seconds(problem, gpu)
-    if seconds * gpu.margin < theirs:
-        return None
-    return f"no clear gain on cuDNN (estimates: ours {seconds * 1e3:.3g} ms, PyTorch {theirs * 1e3:.3g} ms)"
+def epilogue_seconds(problem: Problem, gpu: Gpu) -> float:
+    """Returns the time of the one pass through memory in which PyTorch would at best do the rest of a region."""
+    if isinstance(problem, WgradProblem) or (len(problem.region.exprs) == 1 and problem.region.outputs[0].is_store):
+        return 0
+    moved = _stored_bytes(problem) + sum(layout.bytes for layout in (*problem.operands, *problem.outputs))
+    return moved / gpu.bandwidth + LAUNCH_SECONDS

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from voxfuse.ir.orientation import orientations, turned
 from voxfuse.ir.problem import Problem, Schedule, WgradProblem
 from voxfuse.planner.arch import Gpu
 from voxfuse.planner.conv import search as conv_search
@@ -14,6 +15,7 @@ from voxfuse.planner.wgrad.kernel import WgradKernel
 
 Kernel = TypeVar("Kernel", ConvKernel, WgradKernel)
 _CHOICES: dict[str, Any] = {"conv": conv_search.Choices, "wgrad": wgrad_search.Choices}
+_ORIENTATIONS = ("", ", rows as the depth", ", rows as the depth and samples as rows", ", samples as the depth")
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,13 @@ class Config:
     """
 
     choices: conv_search.Choices | wgrad_search.Choices
+    orientation: int
     efficiency: float = field(compare=False)
 
     def as_text(self) -> str:
-        """Returns a text such as "conv:0,0,0,1,4,32,0,2,1,2,1,0,0@0.71234", which `read_config` reads back."""
+        """Returns a text such as "conv:0,0,0,1,4,32,0,2,1,2,1,0,0,0@0.71234", which `read_config` reads back."""
         kind = "conv" if isinstance(self.choices, conv_search.Choices) else "wgrad"
-        return f"{kind}:{','.join(str(int(choice)) for choice in self.choices)}@{self.efficiency}"
+        return f"{kind}:{','.join(str(int(choice)) for choice in (*self.choices, self.orientation))}@{self.efficiency}"
 
 
 def read_config(text: str) -> Config | None:
@@ -38,7 +41,8 @@ def read_config(text: str) -> Config | None:
     kind, _, rest = text.partition(":")
     numbers, _, efficiency = rest.partition("@")
     try:
-        return Config(_CHOICES[kind](*map(int, numbers.split(","))), float(efficiency))
+        *choices, orientation = map(int, numbers.split(","))
+        return Config(_CHOICES[kind](*choices), orientation, float(efficiency))
     except (KeyError, TypeError, ValueError):
         return None
 
@@ -51,32 +55,45 @@ class Plan(Generic[Kernel]):
     schedule: Schedule
     config: Config
 
+    def __str__(self) -> str:
+        return f"{self.kernel}{_ORIENTATIONS[self.config.orientation]}"
 
-def _plan(problem: Problem, gpu: Gpu, kernel: Any, schedule: Schedule) -> Plan[Any]:
-    search = wgrad_search if isinstance(problem, WgradProblem) else conv_search
+
+def _search_for(problem: Problem) -> Any:
+    return wgrad_search if isinstance(problem, WgradProblem) else conv_search
+
+
+def _plan(problem: Problem, gpu: Gpu, orientation: int, kernel: Any, schedule: Schedule) -> Plan[Any]:
     efficiency = float(f"{floor_seconds(problem, gpu) / schedule.seconds:.5g}")
-    return Plan(kernel, schedule, Config(search.choices_of(kernel), efficiency))
+    return Plan(kernel, schedule, Config(_search_for(problem).choices_of(kernel), orientation, efficiency))
 
 
-def plan_with(problem: Problem, gpu: Gpu, config: Config) -> Plan[Any] | None:
+def plan_with(problem: Any, gpu: Gpu, config: Config) -> Plan[Any] | None:
     """Rebuilds a plan without searching. Returns None unless the choices are valid for this problem on this GPU."""
-    choices = config.choices
-    found: Any
-    if isinstance(problem, WgradProblem):
-        found = isinstance(choices, wgrad_search.Choices) and wgrad_search.rebuild(problem, gpu, choices)
-    else:
-        found = isinstance(choices, conv_search.Choices) and conv_search.rebuild(problem, gpu, choices)
-    return _plan(problem, gpu, *found) if found else None
+    search, orientation = _search_for(problem), config.orientation
+    is_valid = isinstance(config.choices, search.Choices) and orientation in orientations(problem)
+    found = is_valid and search.rebuild(turned(problem, orientation), gpu, config.choices)
+    return _plan(problem, gpu, orientation, *found) if found else None
 
 
-def search_plan(problem: Problem, gpu: Gpu) -> Plan[Any]:
-    """Searches for the plan with the lowest estimate. `voxfuse.ops.plans.best_plan` caches the result."""
-    if isinstance(problem, WgradProblem):
-        return _plan(problem, gpu, *wgrad_search.best(problem, gpu))
-    return _plan(problem, gpu, *conv_search.best(problem, gpu))
+def search_plans(problem: Any, gpu: Gpu) -> list[Plan[Any]]:
+    """Returns the best plan of each of the most promising GEMMs, with the lowest estimate first.
+
+    Plans of one GEMM differ less than the cost model may be wrong by, so these are the ones that are worth timing.
+    `voxfuse.ops.plans` caches the result.
+    """
+    plans = [
+        _plan(problem, gpu, orientation, *candidate)
+        for orientation in orientations(problem)
+        for candidate in _search_for(problem).shortlist(turned(problem, orientation), gpu)
+    ]
+    if not plans:
+        raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.convolution}")
+    return sorted(plans, key=lambda plan: plan.schedule.seconds)
 
 
-def all_plans(problem: Problem, gpu: Gpu) -> Iterator[Plan[Any]]:
+def all_plans(problem: Any, gpu: Gpu) -> Iterator[Plan[Any]]:
     """Yields every plan that should fit in registers and shared memory, of which a search tries only some."""
-    search: Any = wgrad_search if isinstance(problem, WgradProblem) else conv_search
-    return (_plan(problem, gpu, *candidate) for candidate in search.candidates(problem, gpu))
+    for orientation in orientations(problem):
+        for candidate in _search_for(problem).candidates(turned(problem, orientation), gpu):
+            yield _plan(problem, gpu, orientation, *candidate)

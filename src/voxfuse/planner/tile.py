@@ -22,6 +22,7 @@ MOST_OPERANDS = 4  # The producer holds each operand of a piece in registers.
 _PRODUCER_BASE_REGISTERS = 40
 _EXPR_REGISTERS = 16
 _MOST_STAGES = 6
+_WIDE_DILATION = 32
 _LEFT_TO_L1 = 64 * 1024
 
 
@@ -298,9 +299,11 @@ def fills_cells(convolution: Convolution, dtype: str, piece_channels: Sequence[i
 def im2col_choices(convolution: Convolution) -> list[tuple[bool, bool]]:
     """Returns the choices of im2col along rows and columns.
 
-    It pays where the channels do not fill a cell, or where the windows do not overlap.
+    It pays where the channels do not fill a cell, where the windows do not overlap, and where a dilation makes the halo
+    longer than a tile.
     """
     c = convolution
     thin = c.in_channels <= 4 and not (c.transposed and max(c.stride) > 1)
-    rows, columns = (c.kernel[i] > 1 and (thin or (not c.transposed and c.kernel[i] <= c.stride[i])) for i in (1, 2))
+    apart = [(not c.transposed and c.kernel[i] <= c.stride[i]) or c.dilation[i] >= _WIDE_DILATION for i in range(3)]
+    rows, columns = (c.kernel[i] > 1 and (thin or apart[i]) for i in (1, 2))
     return sorted({(False, False), (False, columns), (rows, columns)})

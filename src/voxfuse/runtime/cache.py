@@ -44,7 +44,14 @@ def _publish(entry: Path, content: bytes) -> Path:
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=entry.parent, suffix=".partial", delete=False) as partial:
         partial.write(content + sha256(content).digest())
-    return Path(partial.name).replace(entry)
+    try:
+        return Path(partial.name).replace(entry)
+    except PermissionError:
+        # Windows does not replace a file that another process has open. That process has then just stored the entry.
+        Path(partial.name).unlink()
+        if _content(entry) is None:
+            raise
+        return entry
 
 
 def _store(entry: Path, content: bytes) -> Path:
@@ -58,6 +65,11 @@ def cached_file(key: tuple[str, ...], suffix: str, build: Callable[[], bytes]) -
     """Returns a file that starts with what `build` returns. A loader of ELF images ignores the digest behind that."""
     entry = _entry(key, suffix)
     return _store(entry, build()) if _content(entry) is None else entry
+
+
+def stored_bytes(key: tuple[str, ...], suffix: str) -> bytes | None:
+    """Returns the content of an entry, if the cache has it whole."""
+    return _content(_entry(key, suffix))
 
 
 def cached_bytes(key: tuple[str, ...], suffix: str, build: Callable[[], bytes]) -> bytes:

@@ -2,21 +2,20 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from voxfuse._compat.eager import TorchDispatchMode
-from voxfuse.ir.region import Convolution
 
 SETTLING_CALLS = 4  # An optimised model is compiled, timed, recorded and replayed in its first four calls.
 _FLUSH_BYTES = 256 << 20
 _SECONDS_TO_SPEND = 0.1
-_H100_FLOPS_PER_BYTE_OF_ELEMENT = 1.6e15  # An H100 does 400 TFLOP/s in TF32, and 800 in 16 bits.
-_H100_BANDWIDTH = 3.0e12
 
 
 @dataclass(frozen=True)
@@ -53,23 +52,43 @@ def cost_of(call: Callable[[], Any]) -> Cost:
     return Cost(statistics.median(start.elapsed_time(end) for start, end in events), peak, first_call)
 
 
-class Floor(TorchDispatchMode):
-    """Adds up the time that an H100's tensor cores need for the 3D convolutions that run in the block."""
+@cache
+def _peak_flops(dtype: torch.dtype) -> float:
+    """Returns what cuBLAS reaches on this GPU in a large product. For float32 that is in TF32."""
+    matrix, precision = torch.randn(8192, 8192, dtype=dtype, device="cuda"), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        return 2 * len(matrix) ** 3 / cost_of(lambda: matrix @ matrix.T).milliseconds * 1e3
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
-    seconds = 0.0
+
+@cache
+def _bandwidth() -> float:
+    source, target = torch.empty(2, 2 * _FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    return 2 * int(source.nbytes) / cost_of(lambda: target.copy_(source)).milliseconds * 1e3
+
+
+class Floor(TorchDispatchMode):
+    """Counts the operations of the convolutions that run in the block, to find the least time that they could take."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = Counter[torch.dtype]()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is torch.ops.aten.convolution.default:
-            self._add(result, *args[:2], *args[3:7], args[8], passes=1)
+            self._add(result, args[0], args[1], transposed=args[6], passes=1)
         elif function is torch.ops.aten.convolution_backward.default:
-            self._add(*args[:3], *args[4:8], args[9], passes=sum(args[10][:2]))
+            self._add(args[0], args[1], args[2], transposed=args[7], passes=sum(args[10][:2]))
         return result
 
-    def _add(self, output: Tensor, input: Tensor, weight: Tensor, *geometry: Any, passes: int) -> None:
-        if weight.dim() == 5:
-            flops = Convolution.of_weight(weight.shape, *geometry).flops(len(input), input.shape[2:], output.shape[2:])
-            self.seconds += passes * flops * input.element_size() / _H100_FLOPS_PER_BYTE_OF_ELEMENT
+    def _add(self, output: Tensor, input: Tensor, weight: Tensor, transposed: bool, passes: int) -> None:
+        positions = (input if transposed else output)[:, 0].numel()
+        self.flops[input.dtype] += passes * 2 * positions * weight.numel()
 
     def milliseconds(self, moved: Sequence[Tensor]) -> float:
-        return 1e3 * max(self.seconds, sum(tensor.nbytes for tensor in moved) / _H100_BANDWIDTH)
+        """Returns the larger of the tensor cores' time and that of device memory, at the rates of this GPU."""
+        multiplying = sum(flops / _peak_flops(dtype) for dtype, flops in self.flops.items())
+        return 1e3 * max(multiplying, sum(tensor.nbytes for tensor in moved) / _bandwidth())

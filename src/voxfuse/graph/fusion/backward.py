@@ -7,11 +7,11 @@ from torch.fx import Graph, Node
 from voxfuse import ops
 from voxfuse._compat.fx import OUTPUT_STRIDES, is_from_backward
 from voxfuse.config import CompileSettings
-from voxfuse.graph.fusion.choice import cheapest_candidate
+from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.fallback import prepare_gradient_for_cudnn
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
-from voxfuse.graph.match.aten_ops import is_cast
-from voxfuse.graph.match.convolution import convolution_of, unsupported_reason
+from voxfuse.graph.match.aten_ops import is_cast, unreshaped
+from voxfuse.graph.match.convolution import RANK, convolution_of, unsupported_reason
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -24,11 +24,12 @@ from voxfuse.graph.match.nodes import (
     value,
 )
 from voxfuse.graph.report import Decision, undecided
+from voxfuse.ir.layout import dense_strides
 from voxfuse.ir.problem import WgradProblem
 from voxfuse.ir.region import Convolution, as_text
-from voxfuse.ops.plans import best_plan
+from voxfuse.ops.dispatch import TUNING_POLICIES
 
-IS_DGRAD = "voxfuse dgrad"  # a key of a node's meta
+IS_DGRAD = "voxfuse dgrad"  # This is a key of a node's meta.
 _INPUT, _WEIGHT, _BIAS = range(3)
 
 
@@ -36,17 +37,17 @@ def _tensors(call: Node) -> list[Node]:
     return [named_arguments(call)[name] for name in ("grad_output", "input", "weight")]
 
 
-def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution) -> Node:
-    """A convolution like any other, which is judged with its epilogue."""
+def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution, policy: int) -> Node:
+    """Returns the input gradient as a convolution like any other, which is then judged with its epilogue."""
     adjoint, build, size = convolution.adjoint(), Builder(result), shape(result)[2:]
     *geometry, groups = adjoint.arguments
     is_static = all(type(n) is int for n in shape(gradient)[2:] + size)
     if is_static and (output_padding := adjoint.output_padding(shape(gradient)[2:], size)):
         node = build(aten.convolution.default, gradient, weight, None, *geometry, output_padding, groups)
     else:
-        node = build(ops.convolve, gradient, weight, None, list(size), False, *adjoint.arguments)
-    node.meta["val"] = value(result)  # the region that replaces it can write any layout
-    node.meta[IS_DGRAD] = True
+        node = build(ops.convolve, gradient, weight, None, list(size), policy, *adjoint.arguments)
+    node.meta["val"] = value(result)  # The region that replaces it can write any layout.
+    node.meta.update({IS_DGRAD: True, RANK: convolution.rank})
     return node
 
 
@@ -55,13 +56,14 @@ def _return_with_strides_of(weight: Node, result: Node) -> None:
     promised = result.graph.output_node().meta.get(OUTPUT_STRIDES)
     if promised and is_from_backward(result) and value(weight).is_contiguous():
         for index, returned in enumerate(results_of(result.graph)):
-            if returned is result or (returned in result.users and is_cast(returned)):
-                promised[index] = value(weight).stride()
+            source = returned and unreshaped(returned)
+            if source is result or (source in result.users and is_cast(source)):
+                promised[index] = dense_strides(shape(returned), tuple(range(len(shape(returned)))))
 
 
 def _wgrad(result: Node, call: Node, convolution: Convolution, settings: CompileSettings) -> Decision:
     gradient, input, weight = _tensors(call)
-    gpu, plain = settings.gpu(device_of(input)), PrologueCandidate.plain(input, convolution)
+    timer, plain = timer_of(settings, device_of(input)), PrologueCandidate.plain(input, convolution)
 
     def problem_of(candidate: PrologueCandidate) -> WgradProblem:
         return WgradProblem.of(
@@ -71,13 +73,13 @@ def _wgrad(result: Node, call: Node, convolution: Convolution, settings: Compile
     choices = [plain] if convolution.transposed else prologue_candidates(input, convolution, call)
     decision = undecided(f"weight gradient of {convolution}", call, convolution, input, gradient)
     forced = settings.forces(device_of(input))
-    candidate, decision = cheapest_candidate(decision, choices, plain, problem_of, call, gpu, forced)
+    candidate, decision = cheapest_candidate(decision, choices, plain, problem_of, call, timer, forced)
     _return_with_strides_of(weight, result)
     if candidate is None:
         prepare_gradient_for_cudnn(call, result, input, weight)
         return decision
     problem, build = problem_of(candidate), Builder(result)
-    plan = best_plan(problem, gpu)
+    plan = timer.best_plan(problem)
     arguments = (
         as_text(candidate.prologue),
         plan.config.as_text(),
@@ -94,7 +96,7 @@ def _split(call: Node, settings: CompileSettings) -> list[Decision]:
     if not (convolution := convolution_of(call)):
         return []
     gradient, input, weight = _tensors(call)
-    if reason := unsupported_reason(input, weight, settings):
+    if reason := unsupported_reason(convolution, input, weight, settings):
         return [
             dataclasses.replace(
                 undecided(f"gradients of {convolution}", call, convolution, input, gradient), fallback=reason
@@ -103,7 +105,7 @@ def _split(call: Node, settings: CompileSettings) -> list[Decision]:
     results = {user.args[1]: user for user in call.users}
     call.update_arg(len(call.args) - 1, [False, True, False])
     if result := results.get(_INPUT):
-        replace(result, _dgrad(result, gradient, weight, convolution))
+        replace(result, _dgrad(result, gradient, weight, convolution, TUNING_POLICIES[settings.tune]))
     if result := results.get(_BIAS):
         replace(result, Builder(result)(aten.sum.dim_IntList, gradient, [0, 2, 3, 4]))
     return [_wgrad(results[_WEIGHT], call, convolution, settings)] if _WEIGHT in results else []

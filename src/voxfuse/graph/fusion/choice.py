@@ -4,15 +4,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import inf
 
+import torch
 from torch.fx import Node
 
+from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.prologue import PrologueCandidate
 from voxfuse.graph.report import Decision
 from voxfuse.ir.problem import Problem
-from voxfuse.ops.plans import best_plan
-from voxfuse.planner.arch import Gpu
-from voxfuse.planner.cost import floor_seconds
-from voxfuse.planner.cudnn_model import fallback_reason, pytorch_seconds
+from voxfuse.ops.timers import CostModel
+from voxfuse.ops.tuning import Rehearsal, Tuner, timer_for
+
+
+def timer_of(settings: CompileSettings, device: torch.device) -> CostModel:
+    tune = False if settings.assumed_gpu else settings.tune
+    timer = timer_for(settings.gpu(device), device, tune, settings.may_launch)
+    return Rehearsal(timer) if settings.is_rehearsal and isinstance(timer, Tuner) else timer
 
 
 def cheapest_candidate(
@@ -21,27 +27,34 @@ def cheapest_candidate(
     plain: PrologueCandidate,
     problem_of: Callable[[PrologueCandidate], Problem],
     reader: Node,
-    gpu: Gpu,
+    timer: CostModel,
     forced: bool,
 ) -> tuple[PrologueCandidate | None, Decision]:
-    """Returns the best candidate, or None if PyTorch should be faster, and the decision with its estimates.
+    """Returns the best candidate, or None if PyTorch is faster, and the decision with its times.
 
     Planning is slow, so a candidate that would lose even at its floor is not planned.
     """
-    choices = [(each, problem_of(each), each.saved_seconds(reader, gpu)) for each in candidates]
-    theirs = pytorch_seconds(problem_of(plain), gpu)
+    choices = [(each, problem_of(each), each.saved_seconds(reader, timer.gpu)) for each in candidates]
+    unfused = problem_of(plain)
+    # Timing cuDNN can take seconds, and a forced kernel does not depend on it.
+    theirs = (CostModel(timer.gpu) if forced else timer).pytorch_seconds(unfused)
 
     def reason_to_fall_back(seconds: float) -> str | None:
-        return None if forced else fallback_reason(problem_of(plain), seconds, gpu)
+        return None if forced else timer.fallback_reason(unfused, seconds)
 
     best, lowest, best_saved = plain, inf, 0.0
-    if not (reason := reason_to_fall_back(min(floor_seconds(problem, gpu) - saved for _, problem, saved in choices))):
+    if not (reason := reason_to_fall_back(min(timer.floor_seconds(problem) - saved for _, problem, saved in choices))):
         for candidate, problem, saved in choices:
-            can_win = floor_seconds(problem, gpu) - saved < lowest
-            if can_win and (seconds := best_plan(problem, gpu).schedule.seconds - saved) < lowest:
+            can_win = timer.floor_seconds(problem) - saved < lowest
+            if can_win and (seconds := timer.best_plan(problem).schedule.seconds - saved) < lowest:
                 best, lowest, best_saved = candidate, seconds, saved
         reason = reason_to_fall_back(lowest)
     if reason:
         return None, replace(decision, fallback=reason, seconds=theirs, pytorch_seconds=theirs)
-    estimates = {"seconds": lowest + best_saved, "pytorch_seconds": theirs + best_saved}
-    return best, replace(decision, read_through=best.titles, **estimates)  # type: ignore[arg-type]
+    return best, replace(
+        decision,
+        read_through=best.titles,
+        seconds=lowest + best_saved,
+        pytorch_seconds=theirs + best_saved,
+        is_measured=timer.is_measured(problem_of(best)),
+    )

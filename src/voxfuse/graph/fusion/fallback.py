@@ -1,12 +1,23 @@
 """Saves passes around a convolution that stays with cuDNN."""
 
+import operator
+
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from voxfuse import ops
 from voxfuse.graph.match.aten_ops import is_cast, is_float
-from voxfuse.graph.match.convolution import ConvNode
-from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, is_channels_last, replace, value
+from voxfuse.graph.match.convolution import CONVOLUTIONS, RANK, SPATIAL_ARGUMENTS, ConvNode
+from voxfuse.graph.match.nodes import (
+    Builder,
+    aten,
+    erase_if_dead,
+    is_channels_last,
+    is_tensor,
+    named_arguments,
+    replace,
+    value,
+)
 from voxfuse.ir.layout import dense_strides
 from voxfuse.ir.region import CHANNELS_LAST
 
@@ -53,3 +64,18 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
     for cast in filter(is_cast, list(result.users)):
         if like.is_contiguous():
             replace(cast, Builder(cast)(ops.convert_weight, result, value(cast).dtype, False))
+
+
+def lower_fallbacks(graph: Graph) -> None:
+    """Gives PyTorch an image again where it takes a lifted convolution, since it has better kernels for those."""
+    for node in [node for node in graph.nodes if node.target in CONVOLUTIONS and node.meta.get(RANK, 3) < 3]:
+        arguments, build = named_arguments(node), Builder(node.all_input_nodes[0], before=node)
+        for name, argument in arguments.items():
+            if name in SPATIAL_ARGUMENTS:
+                arguments[name] = list(argument)[1:]
+            elif is_tensor(argument) and value(argument).dim() == 5:
+                arguments[name] = build(aten.squeeze.dim, argument, 2)
+        call = build(node.target, *arguments.values())
+        for old in [node] if is_tensor(node) else list(node.users):
+            new = call if old is node else build(operator.getitem, call, old.args[1])
+            replace(old, build(aten.unsqueeze.default, new, 2) if value(old).dim() == 5 else new)

@@ -10,19 +10,18 @@ from voxfuse._compat.fx import stable_topological_sort
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.aliasing import outputs_kept_apart
 from voxfuse.graph.fusion.backward import IS_DGRAD
-from voxfuse.graph.fusion.choice import cheapest_candidate
+from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
 from voxfuse.graph.fusion.lower import Lowering
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
-from voxfuse.graph.match.aten_ops import read_pointwise
+from voxfuse.graph.match.aten_ops import is_reshape, read_pointwise
 from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, unsupported_reason
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import device_of, title
 from voxfuse.graph.report import Decision, undecided
-from voxfuse.ops.plans import best_plan
 from voxfuse.planner.arch import LAUNCH_SECONDS
 from voxfuse.planner.conv.search import can_fuse
 
@@ -59,11 +58,11 @@ def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
         return False
     if any(map(_leads_to_convolution, users)):  # its prologue saves the same pass
         return False
-    gpu, storing = settings.gpu(device_of(group.conv.node)), lowering.problem(settings)
+    timer, storing = timer_of(settings, device_of(group.conv.node)), lowering.problem(settings)
     first_run = Lowering(replace(group, stored=[]), lowering.candidate).problem(settings)
     # The launches of a second run stand against those of the pass that it saves.
-    seconds = best_plan(first_run, gpu).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
-    return seconds < 2 * (storing.bytes - first_run.bytes) / gpu.bandwidth
+    seconds = timer.best_plan(first_run).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
+    return seconds < 2 * (storing.bytes - first_run.bytes) / timer.gpu.bandwidth
 
 
 def _recompute(group: FusionGroup) -> None:
@@ -83,12 +82,19 @@ def _recompute(group: FusionGroup) -> None:
             user.replace_input_with(node, copy_of(node))
 
 
+def _stops(node: Node, reason: str) -> list[str]:
+    """Names what ends a region. A view is no work, so the operators behind it are named."""
+    if is_reshape(node):
+        return [stop for user in node.users for stop in _stops(user, reason)]
+    return [f"{title(node)}: {reason}"] * (node.op != "output")
+
+
 def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
     name = f"input gradient of {conv.convolution.adjoint()}" if conv.node.meta.get(IS_DGRAD) else str(conv.convolution)
     decision, rules = undecided(name, conv.node, conv.convolution, conv.input, conv.node), list(rules_of(conv.node))
-    if reason := unsupported_reason(conv.input, conv.weight, settings):
+    if reason := unsupported_reason(conv.convolution, conv.input, conv.weight, settings):
         return replace(decision, fallback=reason)
-    gpu, plain = settings.gpu(device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
+    timer, plain = timer_of(settings, device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
     choices = list(prologue_candidates(conv.input, conv.convolution, conv.node))
     group = _largest_that_fits(conv, choices[0], settings).group
     candidate, decision = cheapest_candidate(
@@ -97,7 +103,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         plain,
         lambda candidate: Lowering(group, candidate).problem(settings),
         conv.node,
-        gpu,
+        timer,
         forced=conv.forced or settings.forces(device_of(conv.node)),
     )
     if candidate is None:
@@ -109,7 +115,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         _recompute(lowering.group)
         lowering, rules = _largest_that_fits(conv, lowering.candidate, settings), [*rules, "recompute the convolution"]
     problem = lowering.problem(settings)
-    group, plan = lowering.group, best_plan(problem, gpu)
+    group, plan = lowering.group, timer.best_plan(problem)
     fused = sorted(
         node for node in (*group.members.keys() & lowering.index_of, *group.reduced) if node is not conv.node
     )
@@ -119,7 +125,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         problem=problem,
         fused=tuple(dict.fromkeys(["bias"] * (conv.bias is not None) + [title(node) for node in fused])),
         rules=tuple(dict.fromkeys(rules + ["skip unread outputs"] * (prod(problem.size) < prod(problem.full_size)))),
-        stops=tuple(dict.fromkeys(f"{title(node)}: {reason}" for node, reason in group.refusals.items())),
+        stops=tuple(dict.fromkeys(stop for node, reason in group.refusals.items() for stop in _stops(node, reason))),
     )
     lowering.install(plan)
     return decision

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from voxfuse._compat.fx import on_real_tensors
+from voxfuse._compat.eager import on_real_tensors
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, named_arguments, packet, prims, same_shape, shape, value
-from voxfuse.ir.region import Triple, triple
+from voxfuse.ir.region import Triple, lifted, triple
 
 CHANNELS, DEPTH, VOLUME = (1,), (2,), (2, 3, 4)
 # No tile need span a plane. So a kernel reduces these axes over a window, and leaves the rest to a small pass.
@@ -68,8 +68,15 @@ _REDUCTIONS = {
     aten.var_mean: "Variance",
 }
 _REDUCERS = {"Sum": aten.sum.dim_IntList, "Mean": aten.mean.dim, "Max": aten.amax.default, "Min": aten.amin.default}
-_POOLS = {aten.avg_pool3d: "Mean", aten.max_pool3d_with_indices: "Max", prims._low_memory_max_pool_with_offsets: "Max"}
-_ADAPTIVE_POOLS = {aten._adaptive_avg_pool3d: "Mean", aten.adaptive_max_pool3d: "Max"}
+_POOLS = {
+    **dict.fromkeys((aten.avg_pool2d, aten.avg_pool3d), "Mean"),
+    **dict.fromkeys((aten.max_pool2d_with_indices, aten.max_pool3d_with_indices), "Max"),
+    prims._low_memory_max_pool_with_offsets: "Max",
+}
+_ADAPTIVE_POOLS = {
+    **dict.fromkeys((aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d), "Mean"),
+    **dict.fromkeys((aten.adaptive_max_pool2d, aten.adaptive_max_pool3d), "Max"),
+}
 
 
 @dataclass(frozen=True)
@@ -192,18 +199,27 @@ def is_pool(node: Node) -> bool:
     return packet(node) in _POOLS or packet(node) in _ADAPTIVE_POOLS
 
 
-def read_pool(node: Node) -> Pool | None:
+def _pooled_axes(call: Node) -> int:
+    if packet(call) is prims._low_memory_max_pool_with_offsets:
+        return len(named_arguments(call)["kernel_size"])
+    return 3 if "3d" in str(call.target) else 2
+
+
+def read_pool(node: Node, rank: int = 3) -> Pool | None:
+    """Reads a pool over all the `rank` spatial axes of a batch. Its window is given for three axes."""
     call = _producer(node)
-    if call is None or not is_pool(call) or len(shape(node)) != 5:
+    if call is None or not is_pool(call) or len(shape(node)) != rank + 2 or _pooled_axes(call) != rank:
         return None
     arguments = named_arguments(call)
     source = arguments["self"]
-    sizes = list(zip(shape(source)[2:], shape(node)[2:], strict=True))
+    sizes = list(zip(lifted(shape(source)[2:], rank, 1), lifted(shape(node)[2:], rank, 1), strict=True))
     divides = all(type(before) is int and type(after) is int and before % after == 0 for before, after in sizes)
     if packet(call) in _ADAPTIVE_POOLS:
         return Pool(_ADAPTIVE_POOLS[packet(call)], source, triple([a // b for a, b in sizes])) if divides else None
-    window = triple(arguments["kernel_size"])
-    if triple(arguments["stride"] or window) != window or not all(type(length) is int for length in window):
+    window, stride = (
+        lifted(arguments[name] or arguments["kernel_size"], rank, 1) for name in ("kernel_size", "stride")
+    )
+    if stride != window or not all(type(length) is int for length in window):
         return None
     if any(arguments["padding"]) or set(arguments.get("dilation", [1])) != {1} or arguments.get("divisor_override"):
         return None

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from voxfuse._compat.fx import on_real_tensors
+from voxfuse._compat.eager import on_real_tensors
 from voxfuse.graph.match.aten_ops import is_reshape, unreshaped
 from voxfuse.graph.match.nodes import (
     all_ones,
@@ -123,7 +123,9 @@ def read_padding(node: Node) -> dict[int, Padding] | None:
     paddings = {}
     for axis, each in indexings.items():
         length, sizes = hint(each.before), (each.after, *each.symbols)
-        is_fixed = title(node).endswith("_pad3d") and all(_lies_a_constant_from(n, each.before) for n in sizes)
+        is_fixed = title(node).endswith(("_pad1d", "_pad2d", "_pad3d")) and all(
+            _lies_a_constant_from(n, each.before) for n in sizes
+        )
         if not (each.is_static or is_fixed):
             return None
         if each.sources != list(range(length)):

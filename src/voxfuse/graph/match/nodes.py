@@ -32,6 +32,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def example(node: Any) -> Any:
+    """Returns the fake value of a node in Dynamo's graph, as `value` does in an ATen graph."""
+    return node.meta.get("example_value")
+
+
 def results_of(graph: Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
@@ -59,6 +64,11 @@ def same(a: int, b: int) -> bool:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
+
+
+def has_strides(node: Node, strides: Sequence[int]) -> bool:
+    """An axis of length 1 may have any stride."""
+    return all(same(n, 1) or same(a, b) for n, a, b in zip(shape(node), value(node).stride(), strides, strict=True))
 
 
 def all_ones(sizes: Iterable[int]) -> bool:

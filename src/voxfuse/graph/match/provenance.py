@@ -40,7 +40,7 @@ class Provenance:
         for earlier in inputs:
             ancestry |= self._ancestry.get(earlier, 0)
         conv = read_conv_node(node)
-        if conv and not unsupported_reason(conv.input, conv.weight, self.settings):
+        if conv and not unsupported_reason(conv.convolution, conv.input, conv.weight, self.settings):
             self.convs[node], self._bits[node] = conv, 1 << len(self._bits)
         self._ancestry[node] = ancestry | self._bits.get(node, 0)
 

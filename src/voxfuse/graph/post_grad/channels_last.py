@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from voxfuse import ops
 from voxfuse._compat.eager import OpOverload
 from voxfuse._compat.fx import VISIBLE_OUTPUTS, detect_fake_mode
-from voxfuse.graph.match.aten_ops import is_float, read_pointwise
-from voxfuse.graph.match.convolution import convolution_of
+from voxfuse.graph.match.aten_ops import is_float, read_pointwise, unreshaped
+from voxfuse.graph.match.convolution import CONVOLUTIONS, convolution_of
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.nodes import (
     Builder,
@@ -31,7 +31,6 @@ from voxfuse.graph.match.nodes import (
 )
 from voxfuse.graph.post_grad.returned_views import returned_views_kept
 
-CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default, ops.convolve, ops.weight_gradient)
 _FEWEST_CHANNELS = 8
 
 
@@ -40,7 +39,7 @@ def _is_convolution(node: Node) -> bool:
 
 
 def _is_convolution_output(node: Node) -> bool:
-    """Or an input gradient."""
+    """Returns whether this is what a convolution or its dgrad writes."""
     if node.target is operator.getitem:
         return bool(node.args[1] == 0) and _is_convolution(node.all_input_nodes[0])
     return node.target is not ops.weight_gradient and is_tensor(node) and _is_convolution(node)
@@ -96,7 +95,8 @@ def prefer_channels_last(graph: Graph) -> None:
 def _propagate(graph: Graph, kept: set[Node]) -> None:
     results = results_of(graph)
     visible = graph.output_node().meta.get(VISIBLE_OUTPUTS, range(len(results)))
-    saved = {result for index, result in enumerate(results) if index not in visible}
+    saved = {result for index, result in enumerate(results) if index not in visible and is_tensor(result)}
+    saved |= set(map(unreshaped, saved))
     read = {activation for node in filter(_is_convolution, graph.nodes) for activation in _activations(node)}
     upstream, following, changed = _before_convolutions(graph, lambda _: True), set[Node](), set[Node]()
     # Elsewhere, as after a permute, the second axis may not be the channels.
@@ -104,7 +104,7 @@ def _propagate(graph: Graph, kept: set[Node]) -> None:
     fake_mode = detect_fake_mode([value(node) for node in read])
 
     for node in [node for node in graph.nodes if node not in kept]:
-        if node.op == "placeholder" and _has_many_channels(node) and is_channels_last(node):
+        if unreshaped(node).op == "placeholder" and _has_many_channels(node) and is_channels_last(node):
             following.add(node)
         elif node.op != "call_function" or (_is_convolution(node) and not is_tensor(node)):
             continue

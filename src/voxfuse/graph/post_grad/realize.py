@@ -15,6 +15,7 @@ from voxfuse import ops
 from voxfuse._compat.fx import REALIZE, ROUND_AS_EAGER
 from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
 from voxfuse.graph.match.comparisons import is_compared
+from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -26,7 +27,6 @@ from voxfuse.graph.match.nodes import (
     shape,
     value,
 )
-from voxfuse.graph.post_grad.channels_last import CONVOLUTIONS
 
 THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
 _LARGEST_UNROLLED_WINDOW = 8

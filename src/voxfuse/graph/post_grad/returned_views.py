@@ -12,11 +12,7 @@ from torch.fx import Graph, Node
 
 from voxfuse._compat.fx import REALIZE, visible_results
 from voxfuse.graph.match.aliasing import is_view
-from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, same, shape, value
-
-
-def _has_strides(node: Node, strides: tuple[int, ...]) -> bool:
-    return all(same(n, 1) or same(a, b) for n, a, b in zip(shape(node), value(node).stride(), strides, strict=True))
+from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, has_strides, value
 
 
 @contextmanager
@@ -39,7 +35,7 @@ def returned_views_kept(graph: Graph) -> Iterator[set[Node]]:
     kept = {output, *copies.values()}
     yield kept
     for base, before in bases.items():
-        if not _has_strides(base, before.stride()):
+        if not has_strides(base, before.stride()):
             copy = Builder(base, base.next)(aten.mul.Tensor, base, 1)  # Unlike a clone, a product is never dropped.
             copy.meta.update({"val": before, REALIZE: True})
             base.replace_all_uses_with(copy, kept.__contains__)

@@ -16,7 +16,8 @@ from voxfuse.graph.match.aten_ops import VOLUME
 
 def _volumes(tensor: Tensor) -> Tensor:
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    return wide if tensor.dim() == 5 else wide.reshape(*tensor.shape[:2], tensor.shape[2:].numel(), 1, 1)
+    size = tensor.shape[2:] if tensor.dim() <= 5 else (tensor.shape[2:].numel(),)
+    return wide if tensor.dim() == 5 else wide.reshape(*tensor.shape[:2], *[1] * (3 - len(size)), *size)
 
 
 def _by_group(per_channel: Tensor, groups: int) -> Tensor:

@@ -10,12 +10,10 @@ from torch.nn import functional
 
 from voxfuse import ops
 from voxfuse.graph.match.convolution import note_rule
+from voxfuse.graph.match.nodes import example
+from voxfuse.ops.arguments import FUNCTIONS
 
-_CONVOLUTIONS = (torch.conv3d, torch.conv_transpose3d, ops.convolve)
-
-
-def _example(node: Any) -> Any:
-    return node.meta["example_value"]
+_CONVOLUTIONS = (*FUNCTIONS, ops.convolve)
 
 
 def _cast(graph: Graph, node: Node, dtype: torch.dtype, layout: torch.memory_format | None = None) -> Node:
@@ -24,13 +22,17 @@ def _cast(graph: Graph, node: Node, dtype: torch.dtype, layout: torch.memory_for
 
 
 def _per_volume_arguments(node: Node) -> dict[str, Any] | None:
-    """Of a norm that takes each volume by itself, and keeps no statistics."""
+    """Returns the arguments of a norm that takes each volume by itself, and keeps no statistics."""
     if node.op != "call_function" or node.target not in (functional.instance_norm, functional.group_norm):
         return None
-    call, result = signature(node.target).bind(*node.args, **node.kwargs), _example(node)
+    call, result = signature(node.target).bind(*node.args, **node.kwargs), example(node)
     call.apply_defaults()
     arguments = call.arguments
-    if result.dim() != 5 or type(result.shape[1]) is not int or (arguments["bias"] and not arguments["weight"]):
+    if (
+        not 3 <= result.dim() <= 5
+        or type(result.shape[1]) is not int
+        or (arguments["bias"] and not arguments["weight"])
+    ):
         return None
     if node.target is functional.group_norm:
         return arguments if arguments["num_groups"] == result.shape[1] else None
@@ -43,12 +45,14 @@ def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node |
     is_alone = convolution.target in _CONVOLUTIONS and len(convolution.users) == 1
     if not is_alone or len(convolution.args) < 3 or not isinstance(bias := convolution.args[2], Node):
         return weight
-    ours, filters = _example(bias), _example(convolution.args[1])
-    if (ours.shape, ours.dtype, ours.device) != (_example(convolution).shape[1:2], filters.dtype, filters.device):
+    ours, filters = example(bias), example(convolution.args[1])
+    if example(convolution).dim() != filters.dim():
+        return weight  # Without a batch, the norm takes the channels for samples.
+    if (ours.shape, ours.dtype, ours.device) != (example(convolution).shape[1:2], filters.dtype, filters.device):
         return weight  # PyTorch may refuse this bias, so it must stay in the call.
     convolution.update_arg(2, None)
     note_rule(convolution, "cancel the bias")
-    like = _example(weight or bias)
+    like = example(weight or bias)
     zeros = _cast(graph, graph.call_function(operator.mul, (bias, 0.0)), like.dtype)
     weight = graph.call_function(operator.add, (zeros, weight or 1))
     weight.meta["example_value"] = like
@@ -60,10 +64,10 @@ def rewrite_per_volume_norms(graph: Graph) -> None:
     for node in list(graph.nodes):
         if not (arguments := _per_volume_arguments(node)):
             continue
-        input, result = arguments["input"], _example(node)
+        input, result = arguments["input"], example(node)
         with graph.inserting_before(node):
             if weight := _cancel_bias(graph, input, arguments["weight"]):
-                input = _cast(graph, input, _example(weight).dtype)
+                input = _cast(graph, input, example(weight).dtype)
             normalised = graph.call_function(
                 functional.group_norm, (input, result.shape[1], weight, arguments["bias"], arguments["eps"])
             )

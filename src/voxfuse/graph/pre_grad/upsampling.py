@@ -16,9 +16,10 @@ from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
 from voxfuse._compat.eager import suggest_memory_format
-from voxfuse.graph.match.nodes import aten, hint, same
+from voxfuse.graph.match.nodes import aten, example, hint, same
 
 _MOST_TAPS = 16
+_LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 _library = torch.library.Library("voxfuse", "FRAGMENT")
 
 
@@ -66,12 +67,12 @@ def _spans(before: Sequence[int], after: Sequence[int], factors: Any, align_corn
     return [(a - align_corners, b - align_corners) for a, b in zip(before, after, strict=True)]
 
 
-class _Trilinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     """`taps` holds for each axis the most outputs that one input reaches."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, size: Any, factors: Any, aligned: bool, recomputed: bool, taps: Any) -> Tensor:
-        output = functional.interpolate(input, size, factors, "trilinear", aligned, recomputed or None)
+        output = functional.interpolate(input, size, factors, _LINEAR_MODES[input.dim()], aligned, recomputed or None)
         ctx.spans = _spans(input.shape[2:], output.shape[2:], None if recomputed else factors, aligned)
         ctx.size, ctx.aligned, ctx.taps = input.shape, aligned, taps
         return output
@@ -91,18 +92,15 @@ def _define(schema: str, function: type[torch.autograd.Function]) -> Any:
 
 
 _repeat = _define("repeat(Tensor input, int[] factors) -> Tensor", _Repeat)
-_trilinear = _define(
-    "trilinear(Tensor input, SymInt[]? size, float[]? factors, bool aligned, bool recomputed, int[] taps) -> Tensor",
-    _Trilinear,
+_linear = _define(
+    "linear_upsampling(Tensor input, SymInt[]? size, float[]? factors, bool aligned, bool recomputed, int[] taps) "
+    "-> Tensor",
+    _Linear,
 )
 
 
-def _example(node: Node) -> Any:
-    return node.meta["example_value"]
-
-
 def _per_axis(argument: Any, axes: int) -> Any:
-    is_single = argument is not None and not isinstance(map_arg(argument, _example), (tuple, list))
+    is_single = argument is not None and not isinstance(map_arg(argument, example), (tuple, list))
     return [argument] * axes if is_single else argument
 
 
@@ -123,24 +121,24 @@ def _taps(before: Any, after: Any) -> int | None:
 
 
 def _replacement(arguments: dict[str, Any], result: Tensor) -> tuple[Any, tuple[Any, ...]] | None:
-    before, after = _example(arguments["input"]).shape[2:], result.shape[2:]
+    before, after = example(arguments["input"]).shape[2:], result.shape[2:]
     size, factors = (_per_axis(arguments[name], len(after)) for name in ("size", "scale_factor"))
     if isinstance(factors, Node) or any(isinstance(factor, Node) for factor in factors or ()):
         return None
     aligned, recomputed = bool(arguments["align_corners"]), bool(arguments["recompute_scale_factor"])
     if arguments["mode"] in ("nearest", "nearest-exact"):
         return (_repeat, found) if (found := _as_repeat(before, after, factors)) else None
-    if arguments["mode"] != "trilinear" or not result.requires_grad:
+    if arguments["mode"] != _LINEAR_MODES.get(result.dim()) or arguments["antialias"] or not result.requires_grad:
         return None
     factors = factors and [float(factor) for factor in factors]
     taps = [_taps(*span) for span in _spans(before, after, None if recomputed else factors, aligned)]
     fits = all(count and count <= _MOST_TAPS for count in taps)
-    return (_trilinear, (size, factors, aligned, recomputed, taps)) if fits else None
+    return (_linear, (size, factors, aligned, recomputed, taps)) if fits else None
 
 
 def replace_upsampling(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=functional.interpolate):
-        call, result = signature(functional.interpolate).bind(*node.args, **node.kwargs), _example(node)
+        call, result = signature(functional.interpolate).bind(*node.args, **node.kwargs), example(node)
         call.apply_defaults()
         if (
             result.dtype.itemsize <= 4

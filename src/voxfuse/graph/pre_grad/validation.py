@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, map_arg
 
-from voxfuse._compat.fx import on_real_tensors
+from voxfuse._compat.eager import on_real_tensors
 from voxfuse.graph.match.nodes import aten, hint, named_arguments, value
 from voxfuse.ops.arguments import read_call
 
@@ -32,7 +32,9 @@ def check_convolutions(graph: Graph) -> None:
         shapes = [[hint(size) for size in fake.shape] for fake in fakes.values()]
         kinds = [(fake.dtype, fake.device) for fake in fakes.values()]
         transposed, groups = arguments["transposed"], hint(arguments["groups"])
-        if len(shapes[1]) != 5 or read_call(shapes, kinds, transposed, groups, *per_axis.values()):
+        if not 1 <= (rank := len(shapes[1]) - 2) <= 3 or read_call(
+            shapes, kinds, rank, transposed, groups, *per_axis.values()
+        ):
             continue
         with on_real_tensors(), torch.autocast(kinds[0][1].type, enabled=False):
             tensors = {"bias": None} | {name: _stand_in(fake) for name, fake in fakes.items()}

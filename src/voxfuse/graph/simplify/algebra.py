@@ -15,7 +15,7 @@ from voxfuse.graph.match.aten_ops import (
     read_pool,
     read_reduction,
 )
-from voxfuse.graph.match.convolution import ConvNode
+from voxfuse.graph.match.convolution import RANK, ConvNode
 from voxfuse.graph.match.nodes import (
     Builder,
     all_ones,
@@ -167,4 +167,6 @@ def mean_before_convolution(node: Node, build: Builder, provenance: Provenance) 
             padding=_with_axis(shrunk.padding, axis, (shrunk.kernel[axis] - 1) * shrunk.transposed),
         )
     *geometry, groups = shrunk.arguments
-    return build(aten.convolution.default, input, conv.weight, conv.bias, *geometry, output_padding, groups)
+    result = build(aten.convolution.default, input, conv.weight, conv.bias, *geometry, output_padding, groups)
+    result.meta[RANK] = shrunk.rank
+    return result

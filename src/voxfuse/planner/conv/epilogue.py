@@ -5,7 +5,7 @@ from functools import cached_property
 from math import ceil, gcd
 
 from voxfuse.ir.dtypes import ELEMENT_BYTES
-from voxfuse.ir.layout import CHANNEL, COLUMN, ROW, VECTOR_BYTES, Layout
+from voxfuse.ir.layout import CHANNEL, COLUMN, DEPTH, ROW, VECTOR_BYTES, Layout
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import Output, Triple
 from voxfuse.planner.arch import LINE_BYTES, SECTOR_BYTES, WARPGROUP
@@ -70,7 +70,8 @@ class Traffic:
 
 def misalignment(layout: Layout, axis: int = ROW) -> float:
     """Returns the share of the strides along an axis that end inside a sector."""
-    return 1 - gcd(layout.strides[axis] * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
+    stride = layout.strides[axis] or layout.strides[DEPTH]  # With a single row, the next one lies in the next plane.
+    return 1 - gcd(stride * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
 
 
 @dataclass(frozen=True)

@@ -263,14 +263,14 @@ def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
     return [gemm for _, gemm in (trials[:_GEMMS_SEARCHED] if lowest < inf else trials)]
 
 
-def best(problem: RegionProblem, gpu: Gpu) -> Candidate:
-    """Returns the kernel with the lowest estimate. The last resort is im2col on every axis, which fits any filter."""
+def shortlist(problem: RegionProblem, gpu: Gpu) -> list[Candidate]:
+    """Returns the best kernel of each promising GEMM. The last resort is im2col on all axes, which fits any filter."""
     for last_resort in (False, True):
         gemms = _gemms(problem, last_resort) if last_resort else _promising_gemms(problem, gpu)
-        found = [each for gemm in gemms for each in _tilings(problem, gpu, gemm, last_resort=last_resort)]
-        if found:
-            return min(found, key=lambda each: each.schedule.seconds)
-    raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.region.convolution}")
+        tilings = [list(_tilings(problem, gpu, gemm, last_resort=last_resort)) for gemm in gemms]
+        if found := [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]:
+            return found
+    return []
 
 
 def choices_of(kernel: ConvKernel) -> Choices:

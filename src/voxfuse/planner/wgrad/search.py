@@ -38,6 +38,17 @@ _K_TILES: tuple[Triple, ...] = (
     (4, 8, 32), (4, 16, 16),
 )  # fmt: skip
 _TRIAL_K_TILES: tuple[Triple, ...] = ((1, 2, 8), (2, 8, 8), (4, 8, 16))
+# These are for a problem with one plane, where most of a K tile above would be padding.
+_FLAT_K_TILES: tuple[Triple, ...] = (
+    (1, 16, 16),
+    (1, 16, 32),
+    (1, 32, 16),
+    (1, 8, 64),
+    (1, 4, 128),
+    (1, 2, 64),
+    (1, 2, 256),
+)
+_TRIAL_FLAT_K_TILES: tuple[Triple, ...] = ((1, 16, 16), (1, 2, 64))
 _PAIRS_SEARCHED = 4
 
 TilePair = tuple[int, Tile, Tile]  # These are the merged groups, and the tiles of the input and of the gradient.
@@ -65,6 +76,12 @@ class Choices(NamedTuple):
     consumers: int
     m_warps: int
     producer_registers: int
+
+
+def _k_tiles(
+    problem: WgradProblem, usual: Sequence[Triple] = _K_TILES, flat: Sequence[Triple] = _FLAT_K_TILES
+) -> list[Triple]:
+    return [*usual, *(flat if problem.gradient.size[0] == 1 else ())]
 
 
 def _for_transposed_reads(tile: Tile) -> Tile:
@@ -173,19 +190,22 @@ def _tilings(
 
 def candidates(problem: WgradProblem, gpu: Gpu) -> Iterator[Candidate]:
     """Yields every kernel that should fit in registers and shared memory."""
-    return _tilings(problem, gpu, _tile_pairs(problem, last_resort=False), _K_TILES)
+    return _tilings(problem, gpu, _tile_pairs(problem, last_resort=False), _k_tiles(problem))
 
 
-def best(problem: WgradProblem, gpu: Gpu) -> Candidate:
-    """Returns the kernel with the lowest estimate. The last resort is im2col on every axis, which fits any filter."""
+def shortlist(problem: WgradProblem, gpu: Gpu) -> list[Candidate]:
+    """Returns the best kernel of each promising pair. The last resort is im2col on all axes, which fits any filter."""
 
     def trial(pair: TilePair) -> float:
-        return min((each.schedule.seconds for each in _tilings(problem, gpu, [pair], _TRIAL_K_TILES)), default=inf)
+        k_tiles = _k_tiles(problem, _TRIAL_K_TILES, _TRIAL_FLAT_K_TILES)
+        return min((each.schedule.seconds for each in _tilings(problem, gpu, [pair], k_tiles)), default=inf)
 
     promising = sorted(_tile_pairs(problem, last_resort=False), key=trial)[:_PAIRS_SEARCHED]
-    found = list(_tilings(problem, gpu, promising, _K_TILES))
-    found = found or list(_tilings(problem, gpu, _tile_pairs(problem, last_resort=True), _K_TILES))
-    return min(found, key=lambda each: each.schedule.seconds)
+    for pairs in (promising, _tile_pairs(problem, last_resort=True)):
+        tilings = [list(_tilings(problem, gpu, [pair], _k_tiles(problem))) for pair in pairs]
+        if found := [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]:
+            return found
+    return []
 
 
 def _warps_choice(warps: WarpLayout) -> tuple[int, ...]:
@@ -206,6 +226,6 @@ def rebuild(problem: WgradProblem, gpu: Gpu, choices: Choices) -> Candidate | No
     choice = (bool(depth), bool(rows), bool(columns)), merged, bool(shifts_gradient), chunks, gradient_chunks
     if not any(choice in _pair_choices(problem, last_resort) for last_resort in (False, True)):
         return None
-    pair, k_tiles = _tile_pair(problem, choice), [k_tile for k_tile in _K_TILES if list(k_tile) == rest[:3]]
+    pair, k_tiles = _tile_pair(problem, choice), [k_tile for k_tile in _k_tiles(problem) if list(k_tile) == rest[:3]]
     warp_layouts = [each for each in _warp_layouts(pair[1], pair[2], gpu) if list(_warps_choice(each)) == rest[3:]]
     return next(_fitting(problem, gpu, pair, warp_layouts, k_tiles), None)
