@@ -8,9 +8,11 @@ import pytest
 import torch
 from exports import EXAMPLES, write_model
 from support import run_python
+from torch import nn
 from typer.testing import CliRunner
 
 from voxfuse.cli import app
+from voxfuse.testing.inputs import shrunk
 from voxfuse.testing.model_file import ModelFile
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests what happens with no GPU")
@@ -90,7 +92,7 @@ def test_export_takes_a_file_from_windows(model, tmp_path):
         ("def get_inputs():", "def get_inputs(:", "SyntaxError"),
         ("class Model", "class Net", "does not define Model"),
         ("def get_inputs", "def inputs", "does not define get_inputs"),
-        ("self.norm(self.conv(x))", "x", "no 3D convolution"),
+        ("self.norm(self.conv(x))", "x", "runs no convolution"),
         ("import torch\n", "import torch, absent_package\n", "line 1: ModuleNotFoundError"),
         ("rand(2, 3,", "rand(2, 4,", "channel"),
         ("def get_inputs", "ModelNew = 1\ndef get_inputs", "already defines ModelNew"),
@@ -166,6 +168,32 @@ def test_check_emulates_our_own_export(model, tmp_path):
     assert "FAILED values" in result.output
 
 
+@without_gpu
+def test_every_command_takes_a_signal(tmp_path):
+    members, inputs = "self.conv = nn.Conv1d(3, 8, 3, dilation=4)", "torch.rand(16, 3, 120)"
+    path = write_model(tmp_path / "model.py", members, "return F.avg_pool1d(self.conv(x).relu(), 2)", inputs)
+    assert "Conv1d 3 -> 8" in voxfuse("explain", path).output
+    assert voxfuse("bench", path).exit_code == 0
+    assert "Precision: fp16" in voxfuse("export", path, "-o", tmp_path / "new.py", "--precision", "fp16").output
+    result = voxfuse("check", path, tmp_path / "new.py")
+    assert result.exit_code == 0, result.output
+    assert "[2, 8, 56] torch.float16" in result.output
+    assert "ran on the emulator" in result.output
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "small"),
+    [
+        ([nn.Conv1d(2, 4, 3, dilation=64)], (8, 2, 5000), (2, 2, 192)),
+        ([nn.Conv2d(2, 4, (21, 3))], (8, 2, 100, 100), (2, 2, 32, 20)),
+        ([nn.Conv2d(2, 4, 1), nn.Linear(100, 3)], (1, 2, 100, 100), (1, 2, 16, 100)),
+        ([nn.Conv3d(2, 4, 3)], (8, 2, 6, 32, 32), (2, 2, 6, 12, 12)),
+    ],
+)
+def test_inputs_shrink_as_far_as_the_model_allows(layers, shape, small):
+    assert shrunk(nn.Sequential(*layers), [torch.rand(shape)])[0].shape == small
+
+
 def assert_not_checked(result, reason):
     assert result.exit_code == 3, result.output
     assert "values: not checked" in result.output
@@ -175,11 +203,20 @@ def assert_not_checked(result, reason):
 
 
 @without_gpu
-def test_check_says_when_the_emulator_would_take_too_long(tmp_path):
-    members, inputs = "self.conv = nn.Conv3d(32, 32, 3)", "torch.rand(2, 32, 32, 32, 32)"
+@pytest.mark.parametrize(("rank", "size"), [(3, "32, 32, 32"), (2, "256, 256")])
+def test_check_says_when_the_emulator_would_take_too_long(tmp_path, rank, size):
+    members, inputs = f"self.conv = nn.Conv{rank}d(32, 32, 3)", f"torch.rand(2, 32, {size})"
     path = write_model(tmp_path / "model.py", members, "return self.conv(x)", inputs)
     voxfuse("export", path, "-o", tmp_path / "new.py", "--precision", "tf32")
     assert_not_checked(voxfuse("check", path, tmp_path / "new.py"), "too much work")
+
+
+@without_gpu
+def test_check_says_when_pytorch_lacks_an_operator_in_float16(tmp_path):
+    members, forward = "self.conv = nn.Conv3d(2, 2, 1)", "return F.avg_pool3d(self.conv(x), 2)"
+    path = write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 2, 2, 4, 4)")
+    voxfuse("export", path, "-o", tmp_path / "new.py", "--precision", "fp16")
+    assert_not_checked(voxfuse("check", path, tmp_path / "new.py"), "needs a GPU for the model in this dtype")
 
 
 @without_gpu

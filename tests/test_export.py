@@ -7,13 +7,17 @@ import pytest
 import torch
 from chains import random_chain
 from exports import ModelInMemory, exported, write_model
-from support import assert_matches_float64, problems_sampled_on_emulator, relative_error, seeds
+from support import SCALED, assert_matches_float64, problems_sampled_on_emulator, relative_error, seeds
+from torch import nn
 
-from voxfuse.bench.problems import PROBLEMS
+from voxfuse.bench.chains import CHAINS
+from voxfuse.bench.problems import PROBLEMS, Apply
 from voxfuse.testing.accuracy import randomise, varied
 from voxfuse.testing.check import Check
 from voxfuse.testing.model_file import ModelFile
 
+# Each export takes a build, which on a GPU is one by nvcc. So all the chains run only if the tests are scaled.
+SAMPLED_CHAINS = list(CHAINS) if SCALED else ["plain_norm_pool", "signal_transposed"]
 NORM_THEN_MEAN = (
     "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)",
     "return self.norm(self.conv(x)).mean(dim=(1, 2, 3, 4))",
@@ -55,6 +59,57 @@ def test_problems(device, full_float32, tmp_path, name):
 def test_problems_as_built_for_other_gpus(full_float32, tmp_path, name):
     model, inputs = randomise(PROBLEMS[name].model(revealing=True)), PROBLEMS[name].inputs(small=True)
     assert_export_matches(model, inputs, torch.device("cuda", 0), tmp_path, batches=[1], hopper=False)
+
+
+@pytest.mark.parametrize("name", SAMPLED_CHAINS)
+def test_1d_and_2d_chains(device, full_float32, tmp_path, name):
+    model, inputs = randomise(CHAINS[name].model()), CHAINS[name].inputs(small=True)
+    assert_export_matches(model, inputs, device, tmp_path, batches=[3])
+
+
+def test_a_classifier_of_images(device, full_float32, tmp_path):
+    separable = nn.Conv2d(4, 4, 3, groups=4, bias=False), nn.Conv2d(4, 8, 1)
+    tail = nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d((2, 3)), nn.Flatten(), nn.Linear(48, 5)
+    model = randomise(nn.Sequential(*separable, *tail))
+    assert_export_matches(model, [torch.rand(2, 4, 9, 11)], device, tmp_path, batches=[3], backward=True)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[nn.Conv2d(3, 4, 3)], [Apply(lambda x: x[None]), nn.Conv3d(1, 4, 2)]],
+    ids=["channels", "depth"],
+)
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_first_axis_that_is_not_a_batch(device, full_float32, tmp_path, layers):
+    assert_export_matches(nn.Sequential(*copy.deepcopy(layers)), [torch.rand(3, 6, 7)], device, tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_pytorch_runs_a_lifted_convolution_that_our_kernels_cannot_take(device, tmp_path):
+    members = "self.exact, self.conv = nn.Conv1d(2, 4, 3, 2).double(), nn.Conv1d(4, 4, 1)"
+    forward = "return self.conv(F.avg_pool1d(self.exact(x.double()).relu(), 2).float())"
+    file = ModelFile(write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 2, 30)"))
+    new, model, x = exported(file, device), file.model(), torch.randn(3, 2, 30)
+    twin = new.model("ModelNew").to(device)
+    twin.load_state_dict(model.state_dict())
+    exact = model.conv.double()(nn.functional.avg_pool1d(model.exact(x.double()).relu(), 2))
+    assert relative_error(twin(x.to(device)), exact) < 1e-5
+    assert new.source.count("aten.convolution") == new.source.count("stays with PyTorch") == 1
+    assert new.routines
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_half_precisions(device, tmp_path, precision, dtype):
+    members = "self.conv, self.norm = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)"
+    forward = "return F.max_pool2d(self.norm(self.conv(x)).tanh(), 2)"
+    file = ModelFile(write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 3, 10, 12)"))
+    new = exported(file, device, precision)
+    findings = list(Check(file, new, device).findings())
+    assert [finding.passed for finding in findings] == [True] * 5, findings
+    assert findings[1].detail == f"[2, 8, 4, 5] {dtype}"
+    assert new.routines
+    with pytest.raises(ValueError, match=rf"built for x .* {dtype} .* but got .* torch\.float32"):
+        new.model("ModelNew").to(device)(file.inputs()[0].to(device))
 
 
 @seeds(on_emulator=4, on_gpu=6)

@@ -53,6 +53,16 @@ def test_examples(tmp_path, path):
 
 
 @needs_nvcc
+@pytest.mark.parametrize(("precision", "flags"), [("fp16", HOPPER), ("bf16", AMPERE)], ids=["fp16", "bf16"])
+def test_half_precisions_compile(tmp_path, precision, flags):
+    """The emulator brings its own conversions and products, so only nvcc sees whether the file has kept its own."""
+    members, forward = "self.conv = nn.Conv2d(16, 16, 3)", "return self.conv(x).relu().softmax(2)"
+    file = ModelFile(write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 16, 32, 32)"))
+    nvcc(cuda_of(export_text(file, precision)), tmp_path, "-ptx", *flags)
+    assert re.search(rf"mma.*\.{precision.replace('fp', 'f')}\.", (tmp_path / "output").read_text())
+
+
+@needs_nvcc
 def test_leaving_out_unused_code_changes_no_instruction(tmp_path, monkeypatch):
     def with_whole_headers(source):
         return with_headers("".join(match[0] for match in INCLUDE.finditer(source)) + source)

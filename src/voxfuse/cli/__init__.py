@@ -19,7 +19,7 @@ from voxfuse.testing.inputs import moved_to
 from voxfuse.testing.model_file import ModelFile, UsageError
 
 app = typer.Typer(
-    help="Fused CUDA kernels for 3D-convolution models. Commands that take a model file run it.",
+    help="Fused CUDA kernels for 1D, 2D and 3D convolution models. Commands that take a model file run it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -140,6 +140,8 @@ def explain(
 class Precision(str, Enum):
     tf32 = "tf32"
     fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
     auto = "auto"
 
 
@@ -148,7 +150,10 @@ class Precision(str, Enum):
 def export(
     model: ModelPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
-    precision: Annotated[Precision, typer.Option(help="The precision of float32 convolutions.")] = Precision.auto,
+    precision: Annotated[
+        Precision,
+        typer.Option(help="The precision of float32 convolutions. fp16 and bf16 cast the model and its inputs."),
+    ] = Precision.auto,
 ) -> None:
     """Write the model as one file with class ModelNew and inline CUDA. Needs no GPU."""
     # Imported here because Inductor takes seconds to load.

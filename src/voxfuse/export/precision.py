@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from voxfuse.export.writer import PRECISIONS, Export, export_text
+from voxfuse.export.writer import Export, export_text
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.testing import timing
 from voxfuse.testing.accuracy import tensors_in, without_dropout
@@ -38,7 +38,7 @@ def measured_export(file: ModelFile, device: torch.device) -> tuple[Export, str]
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     with file.blamed():
         expected, trials = tensors_in(model(*inputs)), []
-    for precision in PRECISIONS:
+    for precision in ("tf32", "fp32"):
         export = export_text(file, precision)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"{precision}.py"

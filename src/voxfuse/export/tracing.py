@@ -73,9 +73,17 @@ def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
     return {size.node.expr for size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols}
 
 
+def _spreads_batch(convolution: Node) -> bool:
+    """Returns whether the channels, the volume or the weights depend on the batch size. Kernels have them built in."""
+    input, weight = convolution.all_input_nodes[:2]
+    sizes: Any = (*shape(input)[1:], *shape(weight))
+    return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
+
+
 def _with_free_batch(model: nn.Module, inputs: Sequence[Any]) -> tuple[ExportedProgram, sympy.Symbol] | None:
-    first = next(x for x in inputs if isinstance(x, Tensor))
-    batched = [isinstance(x, Tensor) and first.dim() != 4 and x.dim() > 0 and len(x) == len(first) for x in inputs]
+    """Returns None if the first axis is not a batch that may have any size, as in an input without a batch."""
+    first = next(x for x in inputs if isinstance(x, Tensor) and x.dim())
+    batched = [isinstance(x, Tensor) and x.dim() > 0 and len(x) == len(first) for x in inputs]
     if any(batched) and len(first) == 1:  # Tracing would take a size of 1 for a constant.
         inputs = [torch.cat([x, x]) if is_batched else x for x, is_batched in zip(inputs, batched, strict=True)]
         if not accepts(model, inputs):
@@ -89,6 +97,7 @@ def _with_free_batch(model: nn.Module, inputs: Sequence[Any]) -> tuple[ExportedP
         len(symbols) != 1
         or not all(size.is_polynomial(*symbols) for size in sizes)
         or _is_guarded(environment, *symbols)
+        or any(map(_spreads_batch, program.graph.find_nodes(op="call_function", target=aten.convolution.default)))
     ):
         return None
     return program, symbols.pop()

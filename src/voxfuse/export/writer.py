@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from itertools import count
 from textwrap import indent, wrap
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -27,13 +28,18 @@ from voxfuse.graph.match.nodes import is_tensor, results_of
 from voxfuse.graph.report import Decision
 from voxfuse.runtime.headers import KERNELS
 from voxfuse.testing.accuracy import without_dropout
+from voxfuse.testing.inputs import cast_to
 from voxfuse.testing.model_file import ModelFile, UsageError
 
 PRECISIONS = {
     "tf32": "TF32: float32 operands of a convolution are rounded to 11 bits, and summed in float32. "
     "A convolution with one input or one output channel in a group keeps float32 accuracy.",
     "fp32": "float32 accuracy: each float32 product of a convolution is the sum of three TF32 products.",
+    "fp16": "float16: cast the model and its inputs to torch.float16. Convolutions are summed in float32.",
+    "bf16": "bfloat16: cast the model and its inputs to torch.bfloat16. Convolutions are summed in float32.",
 }
+# At these precisions the model and its inputs are cast before they are traced, as KernelBench's harness casts them.
+_CASTS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -68,18 +74,19 @@ def _results_text(traced: Trace) -> str:
     return text
 
 
-def _runtime_body(functions: Sequence[str]) -> str:
+def _runtime_body(functions: Sequence[str], cast: torch.dtype | None) -> str:
     """Returns the body of the function that holds all our Python. It imports each builtin that it uses."""
     support = inspect.getsource(standalone).split('"""', 2)[2].strip()
     support = re.sub(r"  # noqa.*", "", re.sub(r"# In an exported file these(.+\n)+\n", "", support))
-    code = "\n\n".join([*functions, support, "_runtime.forward = _forward\nreturn _runtime"]).replace("\n\n\n", "\n\n")
+    ending = f"_runtime.forward, _runtime._CAST_TO = _forward, {cast}\nreturn _runtime"
+    code = "\n\n".join([*functions, support, ending]).replace("\n\n\n", "\n\n")
     used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)} & vars(builtins).keys()
     imports = indent("\n".join(wrap(", ".join(sorted(used)), 108)), "    ")
     docstring = '"""Holds the code behind ModelNew in a scope of its own, apart from the names of the code above."""'
     return f"{docstring}\nfrom builtins import (\n{imports}\n)\n\n{code}"
 
 
-def _added_code(file: ModelFile, arguments: Sequence[str], functions: Sequence[str], cuda: str) -> list[str]:
+def _added_code(file: ModelFile, arguments: Sequence[str], runtime_body: str, cuda: str) -> list[str]:
     """Returns what follows the user's code: ModelNew, and four globals with names that are free."""
     taken = names_in(file) | set(arguments)
     runtime, make_runtime, binding_name, cuda_name = (
@@ -87,7 +94,7 @@ def _added_code(file: ModelFile, arguments: Sequence[str], functions: Sequence[s
     )
     parameters = ", ".join([unused("self", arguments), *arguments])
     binding = (KERNELS / "export/binding.cpp").read_text(encoding="utf-8")
-    body = indent(_runtime_body(functions), "    ")
+    body = indent(runtime_body, "    ")
     return [
         f"class ModelNew(Model):\n    def forward({parameters}):\n        return {runtime}.forward({parameters})",
         f"def {make_runtime}(_stock_forward, _BINDING_SOURCE, _CUDA_SOURCE):\n{body}",
@@ -135,13 +142,15 @@ def export_text(file: ModelFile, precision: str) -> Export:
     _require_extendable(file, model)
     if not any(isinstance(x, Tensor) and x.dim() for x in inputs):
         raise UsageError(f"{file.path}: get_inputs() gives no tensor")
+    if cast := _CASTS.get(precision):
+        model, inputs = model.to(cast), cast_to(cast, inputs)
     inputs = [x.contiguous() if isinstance(x, Tensor) else x for x in inputs]
     names, bodies, traces = _input_names(model, len(inputs)), dict[tuple[bool, ...], str](), []
     for modes, twin in _in_each_mode(model).items():
         with file.blamed():
             traced = trace(twin, inputs, precision == "tf32")
         if not traced.decisions:
-            raise UsageError(f"{file.path}: Model runs no 3D convolution")
+            raise UsageError(f"{file.path}: Model runs no convolution")
         forward = Forward(traced, names, table)
         bodies[modes] = "\n".join(forward.lines)
         traces.append((traced, forward.batches))
@@ -160,6 +169,7 @@ def export_text(file: ModelFile, precision: str) -> Export:
     (first, batches), siblings = traces[0], sorted({name.partition(".")[0] for name in file.siblings.modules})
     statements = f"outputs = _call({chosen}, model, *inputs)\nreturn {_results_text(first)}"
     functions.insert(0, f"def _forward(model, *inputs):\n{indent(statements, '    ')}")
-    parts = [carried_over(file), *_added_code(file, names, functions, with_used_headers(table.source()))]
+    added = _added_code(file, names, _runtime_body(functions, cast), with_used_headers(table.source()))
+    parts = [carried_over(file), *added]
     header = _header(file, first.decisions, precision, batches, siblings)
     return Export(header + "\n\n" + "\n\n\n".join(parts) + "\n", first.decisions, siblings)

@@ -24,8 +24,8 @@ from voxfuse.testing.accuracy import (
     widened,
     without_dropout,
 )
-from voxfuse.testing.emulated_export import Tf32Rounding
-from voxfuse.testing.inputs import moved_to
+from voxfuse.testing.emulated_export import Tf32Rounding, dtype_of
+from voxfuse.testing.inputs import cast_to, moved_to
 from voxfuse.testing.model_file import ModelFile, UsageError
 
 _TRIALS = 3
@@ -59,7 +59,7 @@ def _copied(inputs: list[Any], requires_grad: bool = False) -> list[Any]:
 
 
 class Check:
-    """The checks of one candidate.
+    """The checks of one candidate. If it was exported for fp16 or bf16, both models and the inputs are cast to that.
 
     For the emulator, `inputs` may be replaced to draw a smaller batch, and `rounds_to_tf32` makes Model round its
     operands as it would on a GPU.
@@ -69,17 +69,17 @@ class Check:
         self._reference, self._candidate, self._device = reference, candidate, device
         self.inputs, self.rounds_to_tf32 = reference.inputs, False
         candidate.defined("ModelNew")
-        arguments = reference.init_inputs()
+        arguments, self._dtype = reference.init_inputs(), dtype_of(candidate)
         torch.manual_seed(0)
-        self._model = reference.model("Model", arguments).to(device)
+        self._model = reference.model("Model", arguments).to(device, self._dtype)
         torch.manual_seed(0)
-        self._new = candidate.model("ModelNew", arguments).to(device)
+        self._new = candidate.model("ModelNew", arguments).to(device, self._dtype)
 
     def _fresh_inputs(self) -> list[Any]:
         """Returns new inputs, and gives both models the same new parameters."""
         self._new.load_state_dict(randomise(self._model).state_dict())
         without_dropout(self._new)
-        return varied(moved_to(self._device, self.inputs()))
+        return cast_to(self._dtype, varied(moved_to(self._device, self.inputs())))
 
     def _run(self, model: nn.Module, inputs: list[Any], backward: bool) -> list[Tensor]:
         file = self._candidate if model is self._new else self._reference
@@ -155,7 +155,7 @@ class Check:
 
     @torch.no_grad()
     def timed(self) -> str:
-        inputs = moved_to(self._device, self._reference.inputs())
+        inputs = cast_to(self._dtype, moved_to(self._device, self._reference.inputs()))
         with self._reference.blamed():
             eager = timing.cost_of(partial(self._model.train(), *inputs)).milliseconds
         with self._candidate.blamed():

@@ -18,6 +18,8 @@ _GPU_CODE = re.compile(
     r"\b(is_cuda|cuda_sources|__global__|triton|tilelang|cupy|cutlass|numba\.cuda)\b|\.cu['\"]|\.type *[!=]= *['\"]cuda"
 )
 _GPU_ERROR = re.compile(r"cuda|nvidia|\bgpu\b", re.IGNORECASE)
+# PyTorch has some operators, such as avg_pool3d, in half precision only on a GPU.
+_NO_HALF_ON_CPU = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
 def _has_gpu_code(source: str) -> bool:
@@ -71,7 +73,12 @@ def _emulated(check: Check, reference: ModelFile, candidate: ModelFile) -> Itera
     check.inputs, check.rounds_to_tf32 = partial(_first_samples, reference, batched, samples), True
     where = "; the kernels ran on the emulator" + f", at a batch of {samples}" * bool(batched)
     for finding in check.results():
-        yield replace(finding, detail=finding.detail + where) if finding.title == "values" else finding
+        if _NO_HALF_ON_CPU.search(str(finding.error)):
+            yield Finding(
+                finding.title, None, f"since PyTorch needs a GPU for the model in this dtype: {finding.error}"
+            )
+        else:
+            yield replace(finding, detail=finding.detail + where) if finding.title == "values" else finding
 
 
 def _as_it_is(check: Check) -> Iterator[Finding]:

@@ -35,6 +35,11 @@ def runtime_of(file: ModelFile) -> Any:
     return next((each for each in holders if SIGNATURE in str(vars(each).get("_CUDA_SOURCE"))), None)
 
 
+def dtype_of(file: ModelFile) -> torch.dtype | None:
+    """Returns the dtype to which an export for fp16 or bf16 needs the model and its inputs cast, or else None."""
+    return getattr(runtime_of(file), "_CAST_TO", None)
+
+
 def batched_inputs(file: ModelFile) -> set[int]:
     """Returns the positions of the inputs that an exported file takes at any batch size."""
     if set(re.findall(r"_batch_of\(inputs\[\d+\], (\d+),", file.source)) != {"1"}:
@@ -66,14 +71,14 @@ def run_on_emulator(file: ModelFile, hopper: bool = True) -> None:
 
 
 def _convolution_of(function: Any, args: Sequence[Any]) -> Convolution | None:
-    if function is not torch.ops.aten.convolution.default or args[1].dim() != 5:
+    if function is not torch.ops.aten.convolution.default:
         return None
     _, weight, _, stride, padding, dilation, transposed, _, groups = args
     return Convolution.of_weight(weight.shape, stride, padding, dilation, transposed, groups)
 
 
 class WorkEstimate(TorchDispatchMode):
-    """Adds up the emulator's work for the 3D convolutions in the block. They are not computed, and give zeros."""
+    """Adds up the emulator's work for the convolutions in the block. They are not computed, and give zeros."""
 
     operations = 0.0
 
@@ -89,7 +94,7 @@ class WorkEstimate(TorchDispatchMode):
 
 
 class Tf32Rounding(TorchDispatchMode):
-    """Rounds the operands of float32 3D convolutions to TF32 on the CPU, where cuDNN may do so on a GPU.
+    """Rounds the operands of float32 convolutions to TF32 on the CPU, where cuDNN may do so on a GPU.
 
     A result may be twice as far off as PyTorch's. Without this, a deep model would be held to a stricter limit here.
     """
