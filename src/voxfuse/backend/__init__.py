@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from voxfuse._compat import faults, patches
+from voxfuse._compat import ddp, faults, patches
 from voxfuse._compat.dynamo import inductor_options
 from voxfuse._compat.eager import subclass_overrides_disabled
 from voxfuse._compat.inductor import JOINT_PASS, POST_GRAD_PASS, after_users_pass, compile_module
@@ -40,6 +40,10 @@ def _tensors_of(module: GraphModule) -> Iterator[torch.Tensor]:
     return (value for value in map(example, _nodes_of(module)) if isinstance(value, torch.Tensor))
 
 
+def _convolves(module: GraphModule) -> bool:
+    return any(node.target in (*FUNCTIONS, convolve) for node in _nodes_of(module))
+
+
 def _compile(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -64,8 +68,7 @@ def _compile(
         **{k: after_users_pass(k, options, run, repr(settings)) for k, run in passes.items()},
     }
     # What suits volumes and convolutions need not suit the rest, so a graph without any keeps Inductor's own choices.
-    convolves = any(node.target in (*FUNCTIONS, convolve) for node in _nodes_of(module))
-    has_volumes = convolves or any(tensor.dim() == 5 for tensor in _tensors_of(module))
+    has_volumes = _convolves(module) or any(tensor.dim() == 5 for tensor in _tensors_of(module))
     divisors: dict[int, int] = {}
     if has_volumes:
         inputs, divisors = factor_sizes(module, inputs)
@@ -157,3 +160,4 @@ def _tracing() -> Iterator[None]:
 
 patches.around_tracing(_tracing)
 patches.take_over_outer_compile(compile_graph)
+ddp.keep_graphs_whole(_convolves)
