@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import Mock
 
@@ -15,7 +16,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch.utils.checkpoint import checkpoint
 
 import voxfuse
-from voxfuse.cudagraphs import policy
+from voxfuse.cudagraphs import policy, threads
 from voxfuse.cudagraphs.outputs import Outputs, own_memory
 from voxfuse.cudagraphs.step import moving_inputs, places_of
 from voxfuse.runtime import cuda_graph
@@ -267,6 +268,39 @@ def test_nothing_is_recorded_beside_another_caller(assert_unchanged):
             thread.join()
 
     assert_unchanged(scenario, replayed=False)
+
+
+@gpu
+def test_a_worker_thread_that_is_the_only_caller(assert_unchanged, monkeypatch):
+    def work(model):
+        with voxfuse.strict():
+            return list(train(model, 6))
+
+    monkeypatch.setattr(threads, "_callers", [])  # Earlier tests have called models on the main thread.
+    with ThreadPoolExecutor(1) as worker:
+        assert_unchanged(lambda model: worker.submit(work, model).result())
+
+
+def test_only_the_earliest_live_caller_replays_and_only_a_lone_one_records(monkeypatch):
+    def call():
+        return threads.note_call(), threads.has_one_caller()
+
+    monkeypatch.setattr(threads, "_callers", [])
+    with ThreadPoolExecutor(1) as worker:
+        assert worker.submit(call).result() == (True, True)
+        assert call() == (False, False)
+        assert worker.submit(call).result() == (True, False)
+    assert call() == (True, True)
+
+
+def test_a_forward_pass_within_a_backward_pass_is_no_second_caller(monkeypatch):
+    monkeypatch.setattr(threads, "_callers", [])
+    assert threads.note_call()
+    x, answers = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: answers.append((threads.note_call(), threads.has_one_caller())))
+    with ThreadPoolExecutor(1) as autograd:
+        autograd.submit(x.sum().backward).result()
+    assert answers == [(False, True)]
 
 
 @gpu

@@ -1,1 +1,1 @@
-"""Replays a compiled graph as a CUDA graph where the host is slower than the GPU. No value outlives a call."""
+"""Replays a compiled graph as a CUDA graph where the host is slower than the GPU. It holds no memory between steps."""

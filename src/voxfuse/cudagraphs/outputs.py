@@ -1,4 +1,4 @@
-"""Builds the outputs of a call again on other memory. Those that shared memory, or were one tensor, do so again."""
+"""Builds the outputs of a call again on other memory. Outputs that were aliases of each other stay aliases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +14,17 @@ def _by_storage(values: Sequence[Any]) -> dict[UntypedStorage, int]:
 
 
 def own_memory(outputs: Sequence[Any], others: Sequence[Any]) -> list[Tensor]:
-    """A flat tensor over each storage that the outputs have and the others lack."""
+    """Returns a flat tensor over each storage that belongs to one of the outputs and to none of the others."""
     taken, storages = _by_storage(others), _by_storage(outputs)
     return [outputs[index].new_empty(0).set_(storage) for storage, index in storages.items() if storage not in taken]
 
 
 @dataclass(frozen=True)
 class _View:
+    """The place of a tensor within another, which is given by its position in a list of bases."""
+
     base: int
-    offset: int  # from the first element of its base
+    offset: int  # It counts from the first element of the base.
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: dtype
@@ -36,9 +38,10 @@ class _View:
 
 
 class Outputs:
-    """Each lies in the memory of one of the `bases`, none of which it holds.
+    """Remembers where each output lies within the `bases`, without keeping any of them alive.
 
-    Identity matters, since autograd detects a write to a saved tensor by that tensor's version.
+    A tensor that was returned twice is rebuilt as one tensor, since autograd detects a write to a saved tensor by that
+    tensor's version.
     """
 
     def __init__(self, outputs: Sequence[Any], bases: Sequence[Any]) -> None:

@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,47 +10,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxfuse._compat.eager import backward_retains_graph, current_raw_stream, has_saved_tensor_hooks, is_in_backward
+from voxfuse._compat.eager import backward_retains_graph, current_raw_stream, has_saved_tensor_hooks
 from voxfuse.config import LaunchSettings
 from voxfuse.cudagraphs.memory import bytes_ever_allocated, spare_bytes
 from voxfuse.cudagraphs.recording import Call, span_of
 from voxfuse.cudagraphs.step import RecordedStep, lease_among, moving_inputs, places_of
+from voxfuse.cudagraphs.threads import has_one_caller, note_call
 
-_KEPT_KEYS = 4
-_TIMED_CALL = 2  # the first one compiles and autotunes
-_REPLAYS_THAT_PAY = 16  # for a recording
-_REPLAY_SECONDS = 8e-4  # on the host
-_SECONDS_PER_COPIED_BYTE = 1e-11  # ten times its cost, which falls on the GPU whether or not the host held it up
-_other_callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_KEPT_KEYS = 4  # A graph keeps its history for this many combinations of sizes, parameters and stream.
+_TIMED_CALL = 2  # The second call is timed, because the first one compiles and autotunes.
+_REPLAYS_THAT_PAY = 16  # A recording has repaid its cost after this many replays.
+_REPLAY_SECONDS = 8e-4  # A replay takes the host this long.
+# This is ten times what a copy costs, because the GPU pays for it even when the host was not what held it up.
+_SECONDS_PER_COPIED_BYTE = 1e-11
 
 
 def _context(device: int) -> Hashable:
-    """All that steers the choice of a kernel, beside the inputs. cuDNN keeps its choices for each thread."""
+    """Returns everything beside the inputs that steers the choice of a kernel.
+
+    That includes the thread, since cuDNN keeps its choices for each. Its native id is used because Python hands the
+    `get_ident` of a thread that has ended straight to the next one.
+    """
     switches = LaunchSettings.current(), torch.backends.cudnn.benchmark, torch.is_inference_mode_enabled()
-    return switches, current_raw_stream(device), threading.get_ident()
+    return switches, current_raw_stream(device), threading.get_native_id()
 
 
 def _is_allowed() -> bool:
-    """Hooks on saved tensors may keep them past the backward pass, or read them on other streams."""
+    """Returns whether the present settings permit a recording or a replay.
+
+    Hooks on saved tensors do not, since they may keep those past the backward pass or read them on other streams.
+    """
     return not (
         os.environ.get("VOXFUSE_CUDA_GRAPHS") == "0"
         or not torch.backends.cudnn.enabled
         or torch.cuda.is_current_stream_capturing()
         or has_saved_tensor_hooks()
     )
-
-
-def _is_on_main_thread() -> bool:
-    """Also notes any other thread, but for autograd's, which runs while the main one waits."""
-    thread = threading.current_thread()
-    if thread is not threading.main_thread() and not is_in_backward():
-        _other_callers.add(thread)
-    return thread is threading.main_thread()
-
-
-def _is_alone() -> bool:
-    """During a capture, CUDA fails any other thread's `torch.cuda.synchronize()`."""
-    return not any(thread.is_alive() for thread in list(_other_callers))
 
 
 class _Trial:
@@ -74,23 +68,27 @@ class _Trial:
         return outputs
 
     def favours_replay(self) -> bool:
+        """Returns whether the host was slow enough for a replay to pay. It is False until the GPU has finished."""
         if not self._events[1].query():
             return False
         gpu_seconds: float = self._events[0].elapsed_time(self._events[1]) / 1e3
         price = _REPLAY_SECONDS + self._copied_bytes * _SECONDS_PER_COPIED_BYTE
         if self._trains:
-            # The backward pass is like two more of these, and the host also has the loss and the optimizer to queue.
+            # The backward pass takes about two forward passes, and the host also queues the loss and the optimizer.
             return self._host_seconds > max(gpu_seconds / 3, price / 3)
         return self._host_seconds > max(gpu_seconds * 3 / 4, price)
 
     def leaves_room(self) -> bool:
-        """With much to spare, for the backward pass and because a capture cannot survive running short."""
+        """Returns whether far more memory is free than the call needed.
+
+        The backward pass needs some too, and a capture cannot recover from a shortage as an ordinary call does.
+        """
         return 0 < 4 * self._allocated_bytes < spare_bytes(self._device)
 
 
 @dataclass
 class _History:
-    """Of the calls with one key."""
+    """What is known about the calls of a graph that have the same sizes, parameters and context."""
 
     calls: int = 0
     trial: _Trial | None = None
@@ -98,15 +96,18 @@ class _History:
 
 
 class Forward:
-    """Outputs after the first `visible` are saved for the backward pass. None means that there is none."""
+    """Runs a forward or inference graph, first as usual, and as a replay once that has been found to pay.
+
+    The outputs after the first `visible` are saved for the backward pass. In inference, `visible` is None.
+    """
 
     def __init__(self, call: Call, device: int, mutated: Sequence[int], visible: int | None) -> None:
         self._call, self._device, self._mutated, self._visible = call, device, mutated, visible
-        self._histories: dict[Hashable, _History] = {}  # the latest last
-        self._delay = 0  # in calls. It grows with each recording that was in vain.
+        self._histories: dict[Hashable, _History] = {}  # The one that was used last comes last.
+        self._delay = 0  # A recording waits for this many more calls. Each one that did not pay raises it.
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if not (_is_on_main_thread() and _is_allowed()):
+        if not (note_call() and _is_allowed()):
             return self._call(inputs)
         parameters = {index for index, each in enumerate(inputs) if type(each) is torch.nn.Parameter}
         moving = moving_inputs(inputs, parameters.union(self._mutated))
@@ -140,7 +141,7 @@ class Forward:
             return outputs
         if not (history.trial and history.calls > _TIMED_CALL + self._delay and history.trial.favours_replay()):
             return self._call(inputs)
-        if not (_is_alone() and history.trial.leaves_room()):
+        if not (has_one_caller() and history.trial.leaves_room()):
             self._give_up(history)
             return self._call(inputs)
         step = RecordedStep(self._device, moving)
@@ -154,18 +155,21 @@ class Forward:
 
 
 class Backward:
+    """Runs a backward graph. It is recorded or replayed only if its forward pass was."""
+
     def __init__(self, call: Call, device: int, mutated: Sequence[int]) -> None:
         self._call, self._device, self._mutated = call, device, mutated
-        self._warm: set[int] = set()  # hashes of the calls that have run, and so will not autotune again
+        # These are the hashes of the calls that have run. Only those can be recorded, since a first call autotunes.
+        self._warm: set[int] = set()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         context, lease = _context(self._device), lease_among(inputs)
-        # A recording writes over what the forward pass saved.
+        # A recording writes over what the forward pass saved, which a retained graph would need again.
         may_replay = lease and _is_allowed() and not backward_retains_graph()
         if lease and may_replay and (outputs := lease.step.replay_backward(self._call, inputs, context, lease)):
             return outputs
         signature = hash((context, *(each.shape if isinstance(each, Tensor) else each for each in inputs)))
-        if lease and may_replay and signature in self._warm and _is_alone() and lease.step.can_record_backward():
+        if lease and may_replay and signature in self._warm and has_one_caller() and lease.step.can_record_backward():
             return lease.step.record_backward(self._call, inputs, self._mutated, context)
         results = lease.step.run_backward(self._call, inputs) if lease else self._call(inputs)
         self._warm.add(signature)

@@ -1,4 +1,4 @@
-"""One call of a compiled graph, captured so that it can run again on new inputs."""
+"""Captures one call of a compiled graph, so that it can run again on new inputs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,15 +14,17 @@ from voxfuse.cudagraphs.outputs import Outputs, own_memory
 from voxfuse.runtime.cuda_graph import Capture
 from voxfuse.runtime.launch import elements_spanned
 
-Call = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can free each input after its last use
+# Inductor's code for a graph empties the list that it is given, so that it can free each input after its last use.
+Call = Callable[[list[Any]], Sequence[Any]]
 
 
 def span_of(tensor: Tensor) -> Tensor:
+    """Returns a flat view from the tensor's first element to its last, with any gaps between them."""
     return tensor.as_strided((elements_spanned(tensor),), (1,))
 
 
 def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-    """In one launch for each dtype."""
+    """Copies each source into its target, with one launch for each dtype."""
     pairs = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
         pairs[source.dtype].append((target, source))
@@ -31,7 +33,11 @@ def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
 
 
 class _LeaveOut(TorchDispatchMode):
-    """Calls with `out=` run between graphs. cuBLAS would keep a workspace on our stream, and seeds must be new."""
+    """Leaves calls with `out=` out of the capture, so that they run as usual between two CUDA graphs.
+
+    Inductor makes such calls for cuBLAS, which would keep a workspace on our stream, and for random seeds, which must
+    be new each time.
+    """
 
     def __init__(self, capture: Capture) -> None:
         super().__init__()
@@ -46,16 +52,17 @@ class _LeaveOut(TorchDispatchMode):
 
 
 class Recording:
-    """Inputs at `moving` are copied in, and the others must keep their addresses.
+    """One captured call.
 
-    The first `visible` outputs are copied out. The rest are lent: they stay where the graph wrote them.
+    The inputs whose positions are in `moving` are copied into its memory, and the others must keep their addresses.
+    The first `visible` outputs are copied out. The rest are lent, which means that they stay where they were written.
     """
 
     def __init__(self, memory: PrivateMemory, moving: Sequence[int]) -> None:
         self._memory, self.moving = memory, moving
 
     def record(self, call: Call, inputs: list[Any], visible: int | None, frees_inputs: bool) -> list[Tensor]:
-        """Also runs the call. Returns the memory of the outputs, first what is copied out and then what is lent."""
+        """Captures the call and runs it. Returns the outputs' memory: first what is copied out, then what is lent."""
         arguments = list(inputs)
         self._move_in(arguments)
         if frees_inputs:
@@ -89,7 +96,7 @@ class Recording:
         self._memory.mark_in_use()
 
     def replay(self, inputs: Sequence[Any]) -> None:
-        """The caller holds the memory."""
+        """Runs the call again on these inputs. The caller must have claimed the memory."""
         _copy(self._targets, (span_of(inputs[index]) for index in self.moving))
         self._run()
 

@@ -1,4 +1,4 @@
-"""A recorded forward pass and its backward pass, which share their memory.
+"""Records and replays a forward pass and its backward pass, which share their memory.
 
 What the forward pass saves for autograd is lent out of that memory. Until autograd drops it, nothing replays over it.
 """
@@ -14,17 +14,20 @@ from torch import Tensor
 from voxfuse.cudagraphs.memory import Block, PrivateMemory, borrowed
 from voxfuse.cudagraphs.recording import Call, Recording
 
-_ALIGNMENT = 32  # the most that steers the choice of a kernel, which is cuDNN's
+_ALIGNMENT = 32  # cuDNN chooses its kernels by alignments up to this many bytes, and no other library goes further.
 
 
 def moving_inputs(inputs: Sequence[Any], staying: Container[int]) -> list[int]:
-    """The tensors that a replay copies, so that they may be anywhere. A misaligned one's copy needs other kernels."""
+    """Returns the positions of the tensors that a replay copies in, and that may therefore have any address.
+
+    A misaligned tensor is not among them, because its copy would be aligned and so would get other kernels.
+    """
     tensors = ((index, each) for index, each in enumerate(inputs) if isinstance(each, Tensor))
     return [index for index, each in tensors if index not in staying and not each.data_ptr() % _ALIGNMENT]
 
 
 def places_of(inputs: Sequence[Any], moving: Sequence[int]) -> Hashable:
-    """The addresses and the numbers that a recording has built in."""
+    """Returns the addresses and the numbers that a recording of this call has built in."""
     places = [each.data_ptr() if isinstance(each, Tensor) else each for each in inputs]
     for index in moving:
         places[index] = None
@@ -37,7 +40,10 @@ def _address_of_storage(tensor: Tensor) -> int:
 
 @dataclass(eq=False)
 class Lease:
-    """One lent storage refers to it. Autograd keeps and drops them all together."""
+    """Holds the blocks of the saved tensors for as long as autograd needs them.
+
+    Only one saved tensor's storage refers to the lease. That is enough, since autograd drops them all together.
+    """
 
     step: "RecordedStep"
     claimed: dict[Block, Tensor]
@@ -49,6 +55,8 @@ def lease_among(inputs: Sequence[Any]) -> Lease | None:
 
 
 class RecordedStep:
+    """The recording of a forward pass, and in training also that of its backward pass."""
+
     def __init__(self, device: int, moving: Sequence[int]) -> None:
         self.replays, self._memory = 0, PrivateMemory(device)
         self._forward = Recording(self._memory, moving)
@@ -76,7 +84,10 @@ class RecordedStep:
         return outputs
 
     def record_forward(self, call: Call, inputs: list[Any], visible: int | None) -> list[Any]:
-        """What it lends owns its memory, so that the recording of the backward pass can free it and use it again."""
+        """Records and runs the forward pass.
+
+        This time the saved tensors own their memory, so that the recording of the backward pass can free and reuse it.
+        """
         memory = self._forward.record(call, inputs, visible, frees_inputs=False)
         staying = (each for index, each in enumerate(inputs) if index not in self._forward.moving)
         self._lent_storages = set(map(_address_of_storage, self._forward.lent))
@@ -84,7 +95,11 @@ class RecordedStep:
         return self._forward_outputs(inputs, memory[len(self._forward.copied) :], Lease(self, {}))
 
     def replay_forward(self, inputs: list[Any]) -> list[Any] | None:
-        """None if it never can: the memory is gone, or a backward pass would come on top of it."""
+        """Replays the forward pass, or returns None if this recording can never be used again.
+
+        That is so if its memory was released. It is also so if the backward pass was not recorded, since that pass
+        would need memory of its own on top of ours.
+        """
         lent = self._forward.lent
         if (lent and not self._backward) or not self._memory.is_intact():
             return None
@@ -107,25 +122,31 @@ class RecordedStep:
         self._backward_key = call, context, places_of(inputs, recording.moving)
         memory = recording.record(call, inputs, None, frees_inputs=True)
         outputs, self._backward = recording.outputs([], []), recording
-        del memory  # held until the gradients were copied out of it
+        del memory  # It had to be held until the gradients were copied out of it.
         return outputs
 
     def replay_backward(self, call: Call, inputs: list[Any], context: Hashable, lease: Lease) -> list[Any] | None:
-        """None if it cannot this time. The forward pass has fixed the layouts of the inputs."""
+        """Replays the backward pass, or returns None if the recording does not suit this call.
+
+        The layouts of the inputs need no check, because the forward pass has fixed them.
+        """
         if not self._backward or self._backward_key != (call, context, places_of(inputs, self._backward.moving)):
             return None
         if (claimed := self._memory.claim(self._memory.blocks - self._blocks_lent)) is None:
             return None
         self._backward.replay(inputs)
         inputs.clear()
-        # The rest is free before the copies are made.
+        # Only the gradients' blocks stay claimed, so that their copies do not raise the peak of allocated memory.
         claimed |= lease.claimed
         lease.claimed = {block: claimed[block] for block in self._blocks_of_gradients}
         claimed.clear()
         return self._backward.outputs([], [])
 
     def run_backward(self, call: Call, inputs: list[Any]) -> list[Any]:
-        """Without a recording. Inductor may write a gradient over a saved tensor, where it cannot stay."""
+        """Runs the backward pass launch by launch.
+
+        Inductor may write a gradient over a saved tensor. Such a gradient is copied, or a replay would overwrite it.
+        """
         outputs = [
             each.clone() if isinstance(each, Tensor) and _address_of_storage(each) in self._lent_storages else each
             for each in call(list(inputs))

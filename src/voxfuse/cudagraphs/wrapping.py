@@ -6,7 +6,7 @@ import re
 from voxfuse._compat.inductor import GeneratedGraph
 
 _FEWEST_LAUNCHES = 16
-# Operators outside Inductor's own kernels that only queue work: they read nothing back and draw no random numbers.
+# These operators are safe to capture beside Inductor's kernels. They read nothing back and draw no random numbers.
 _CAPTURED = re.compile(
     r"voxfuse::.*|aten::_?(convolution|(adaptive_)?(avg|max)_pool|upsample_|(reflection|replication)_pad|empty).*"
 )
