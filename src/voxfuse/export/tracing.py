@@ -16,7 +16,7 @@ from voxfuse._compat.eager import OpOverload
 from voxfuse._compat.export import is_composite, is_decided, view_to_reshape
 from voxfuse.config import CompileSettings, LaunchSettings
 from voxfuse.graph.match.aten_ops import unreshaped
-from voxfuse.graph.match.nodes import Builder, aten, is_tensor, shape, value
+from voxfuse.graph.match.nodes import Builder, aten, is_tensor, named_arguments, shape, value
 from voxfuse.graph.pipeline import Phase, Target, run_passes
 from voxfuse.graph.pre_grad.decompositions import decompositions
 from voxfuse.graph.report import Decision
@@ -75,8 +75,8 @@ def _symbolic_sizes(program: ExportedProgram) -> set[sympy.Expr]:
 
 def _spreads_batch(convolution: Node) -> bool:
     """Returns whether the channels, the volume or the weights depend on the batch size. Kernels have them built in."""
-    input, weight = convolution.all_input_nodes[:2]
-    sizes: Any = (*shape(input)[1:], *shape(weight))
+    arguments = named_arguments(convolution)
+    sizes: Any = (*shape(arguments["input"])[1:], *shape(arguments["weight"]))
     return any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols for size in sizes)
 
 

@@ -10,7 +10,7 @@ import copy
 import inspect
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from textwrap import indent, wrap
 
@@ -124,7 +124,8 @@ def _header(
     if siblings:
         paragraphs.append(f"This file imports {', '.join(siblings)} from the model's folder. Keep them importable.")
     lines = [line for paragraph in paragraphs for line in (*wrap(paragraph, 116), "")]
-    lines += [line for decision in decisions for line in str(decision).splitlines()]
+    # Routines are planned again for a free batch and the default layout, so each names its kernel in its own source.
+    lines += [line for decision in decisions for line in str(replace(decision, plan=None)).splitlines()]
     return "\n".join(f"# {line}".rstrip() for line in lines)
 
 
