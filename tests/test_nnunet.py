@@ -171,10 +171,14 @@ def test_resuming_gives_the_weights_that_stock_gives(results, monkeypatch):
 
 def test_training_and_prediction_in_2d(planned, results, tmp_path):
     with shortened(), patch("voxfuse.integrations.nnunet.optimize", wraps=voxfuse.optimize) as optimize:
-        ours("train", 1, "2d", 0, "-device", "cpu")
+        _, seen = ours("train", 1, "2d", 0, "-device", "cpu")
+    assert seen.fused
+    assert (seen.eager, seen.pytorch) == (0, 0)
     optimize.assert_called_once_with(ANY, compile=True)
     assert (results("2d") / "fold_0/validation/summary.json").exists()
-    assert_predictions_agree(planned, tmp_path, "2d", "-f", 0, "--disable_tta")
+    seen = assert_predictions_agree(planned, tmp_path, "2d", "-f", 0, "--disable_tta")
+    assert seen.fused
+    assert (seen.eager, seen.pytorch) == (0, 0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its processes stand in for GPUs")
