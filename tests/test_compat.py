@@ -1,6 +1,7 @@
 """Holds what `voxfuse._compat` assumes of PyTorch against the installed release."""
 
 import ast
+import re
 from pathlib import Path
 
 import numpy
@@ -87,15 +88,37 @@ def fails_or_traces_again_at_later_sizes():
         return any(raises(lambda x: compiled(x).square().sum().backward(), x) for x in inputs) or graphs_traced() > 2
 
 
+def symbolic_strides_ignored():
+    def ask_for_columns_first(graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.exp.default)
+        node.meta |= {fx.REALIZE: True, "val": node.meta["val"].t().contiguous().t()}
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.exp().sum(0)
+
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=ask_for_columns_first, force_disable_caches=True):
+        _, (code,) = run_and_get_code(voxfuse.emulate()(through_inductor(Model(), dynamic=True)), torch.ones(5, 3))
+    return not re.search(r"\(\(s\d+, s\d+\), \(1, s\d+\)", code)
+
+
 def parameters_assumed_aligned():
     """Running such code would end the CUDA context, so this asks which inputs each call would check."""
     return get_input_idxs_to_check([torch.empty(4, device="cuda")], static_input_idxs=[0]) == []
 
 
+def sizes_in_64_bits():
+    compiled = voxfuse.optimize(nn.Upsample(scale_factor=2, mode="trilinear"), dynamic=True)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        _, (code,) = run_and_get_code(compiled, torch.ones(2, 3, 4, 5, 6, device="cuda"))
+    return "'ks0': 'i64'" in code
+
+
 def pool_index_over_one_element():
-    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1, 1, True))
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1)).cuda()
     with voxfuse.strict(), torch._inductor.config.patch(force_disable_caches=True):
-        return voxfuse.optimize(model.cuda())(torch.randn(2, 2, 4, 5, 6, device="cuda"))[1].any()
+        voxfuse.optimize(model)(torch.randn(2, 2, 4, 5, 6, device="cuda")).sum().backward()
+    return not model[0].bias.grad.all()
 
 
 PROVOCATIONS = {
@@ -108,11 +131,13 @@ PROVOCATIONS = {
     "RETAINED_GRAPH_REFUSED": retained_graph_refused,
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
+    "SYMBOLIC_STRIDES_IGNORED": symbolic_strides_ignored,
     "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,
+    "SIZES_IN_64_BITS": sizes_in_64_bits,
     "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,
 }
 FAULTS = [name for name, each in vars(faults).items() if isinstance(each, faults.Fault)]
-IN_TRITON_CODE = ("PARAMETERS_ASSUMED_ALIGNED", "POOL_INDEX_OVER_ONE_ELEMENT")
+IN_TRITON_CODE = ("PARAMETERS_ASSUMED_ALIGNED", "SIZES_IN_64_BITS", "POOL_INDEX_OVER_ONE_ELEMENT")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in IN_TRITON_CODE)) for n in FAULTS])
@@ -121,6 +146,16 @@ def test_a_workaround_acts_on_exactly_the_releases_that_need_it(name, monkeypatc
     is_worked_around = fault.is_present
     monkeypatch.setattr(fault, "is_present", False)
     assert bool(PROVOCATIONS[name]()) == is_worked_around, "correct the range of releases in _compat/faults.py"
+
+
+@pytest.mark.gpu
+def test_a_product_of_free_sizes_does_not_overflow_in_a_kernel_with_narrow_addresses():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.transpose(0, 1).flatten() * (x.shape[0] * x.shape[1] * x.shape[0] * x.shape[1])
+
+    x = torch.rand(300, 500, device="cuda")
+    torch.testing.assert_close(voxfuse.optimize(Model(), dynamic=True)(x), Model()(x.double()).float())
 
 
 @pytest.mark.parametrize("compile", [True, False])

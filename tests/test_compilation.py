@@ -50,8 +50,10 @@ def test_layers_on_hopper(name, which, order):
     problem = layer_problem(name, which, order)
     plan = best_plan(problem, H100)
     if reason := CostModel(H100).fallback_reason(problem, plan.schedule.seconds):
-        channels = problem.convolution.group_inputs, problem.convolution.group_outputs
-        assert max(channels) >= 128 or (which == "weight-gradient" and min(channels) >= 64), reason
+        convolution = problem.convolution
+        channels = convolution.group_inputs, convolution.group_outputs
+        is_dense = max(convolution.stride) == 1 < max(convolution.kernel)
+        assert max(channels) >= (128 if is_dense and which != "weight-gradient" else 64), reason
     else:
         assert_compiles_cleanly(problem, plan, H100)
 

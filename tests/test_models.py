@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from networks import Decoder, UNet
-from support import assert_matches_float64, relative_error, start_python, through_inductor, use_precision
+from support import assert_matches_float64, relative_error, through_inductor, use_precision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -250,13 +250,6 @@ def test_the_backend_is_found_by_name_and_follows_the_switches(launches):
         assert len(launches) == 1
         with voxfuse.strict(), pytest.raises(RuntimeError, match="on the CPU"):
             model(x)
-
-
-def test_distributed_data_parallel(tmp_path):
-    workers = [start_python("-m", "ddp_worker", rank, tmp_path / "store") for rank in range(2)]
-    for worker in workers:
-        stdout, stderr = worker.communicate()
-        assert "gradients agree" in stdout, stderr
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -72,7 +72,7 @@ def test_the_text_of_a_config_gives_its_plan_back(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_last_resort_is_rebuilt_too(kind):
-    problem = problem_of(kind, cube_filter(16, 5, dilation=40), 1, (170, 170, 170))
+    problem = problem_of(kind, cube_filter(16, 5, dilation=30), 1, (130, 130, 130))
     assert not any(all_plans(problem, H100))
     plan, *_ = search_plans(problem, H100)
     assert plan_with(problem, H100, plan.config) == plan

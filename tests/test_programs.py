@@ -121,6 +121,14 @@ def test_past_the_limit_on_recompilations_no_more_graphs_are_made(device, launch
     assert len(launches) == 8
 
 
+def test_a_replica_of_data_parallel_runs_its_own_weights_eagerly(device, launches, full_float32):
+    replica = voxfuse.optimize(nn.Conv3d(2, 4, 1).to(device))._replicate_for_data_parallel()
+    exact = nn.Conv3d(2, 4, 1).to(device).double()
+    replica.weight, replica.bias = exact.weight.detach().float(), exact.bias.detach().float()
+    assert assert_follows(replica, volume(device), exact) == (0, 1, 0)
+    assert len(launches) == 1
+
+
 def test_strict_raises_in_the_eager_tier():
     model = voxfuse.optimize(block().double(), compile=False)
     with voxfuse.watch() as seen:

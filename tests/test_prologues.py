@@ -78,7 +78,7 @@ def test_a_decoder_reads_everything_in_place():
     model.forward = model.decode
     with voxfuse.strict(), torch.no_grad():
         decisions = decide(model, [torch.empty(1, 4, 4, 40, 40)], H100)
-    cached, upsampled = decisions[2:]
+    cached, upsampled = ([each for each in decisions if each.layer == layer][-1] for layer in ("first", "rest.3"))
     assert set(cached.read_through) == {"cat", "constant_pad_nd"}
     assert {"group_norm", "silu", "replication_pad3d"} < set(upsampled.read_through)
     assert upsampled.problem.region.prologue.pieces[0].upsampling == (1, 2, 2)
@@ -104,6 +104,7 @@ def test_a_unet_trains_without_writing_activations(device, launches, monkeypatch
     "arguments",
     [
         {"scale_factor": 2},
+        {"size": (4, 15, 24)},
         {"scale_factor": (1, 3, 1.7)},
         {"scale_factor": (0.6, 2.5, 1.3), "recompute_scale_factor": True},
         {"size": (9, 4, 13), "align_corners": True},

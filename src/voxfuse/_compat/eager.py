@@ -133,6 +133,11 @@ def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
     return module.weight, module.bias
 
 
+def is_replica(module: Any) -> bool:
+    """Returns whether `DataParallel` made this module as a copy of another."""
+    return bool(getattr(module, "_is_replica", False))
+
+
 def has_forward_hooks(module: Any) -> bool:
     """Libraries that offload or cast weights do not register a hook, but replace `forward` on the instance."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

@@ -49,8 +49,12 @@ RETAINED_GRAPH_REFUSED = Fault()
 SAVED_STRIDES_FIXED = Fault()
 # Comparing two symbolic strides also tries their remainder, which can crash.
 STRIDE_REMAINDER = Fault(since=(2, 13), fixed_in=(2, 14))
+# A value that must be stored with the strides of its fake value gets any order of axes, once those are symbolic.
+SYMBOLIC_STRIDES_IGNORED = Fault()
 # Triton kernels assume that a parameter keeps the alignment that it had when they were compiled.
 PARAMETERS_ASSUMED_ALIGNED = Fault()
+# Triton kernels compute every address in 64 bits, once a size is free.
+SIZES_IN_64_BITS = Fault()
 # Over a single element, Triton code drops a max pool's padding mask, and its index lies outside the input.
 POOL_INDEX_OVER_ONE_ELEMENT = Fault()
 

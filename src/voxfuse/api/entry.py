@@ -34,6 +34,7 @@ class NoGraph(Enum):
     SKIPPED = "Dynamo compiles no more graphs here: it has reached its limit on recompilations, or it is turned off"
     KEPT = "an activation is kept outside the graph, as by a hook, and could not get its gradient in one"
     LABELS = "the model reads the metadata of its input"
+    REPLICA = "DataParallel makes new copies of the model for each call"
     ERROR = "Dynamo could not trace it"
 
 
@@ -101,7 +102,11 @@ class Entry(ModuleCall):
         if torch.compiler.is_dynamo_compiling():
             return call_plain(self._module(), args, kwargs)
         module = eager.calling_module()
-        if id(module) != id(self._module()) or eager.is_traced():
+        if eager.is_traced():
+            return call_plain(module, args, kwargs)
+        if id(module) != id(self._module()):
+            if eager.is_replica(module):
+                return self._run_eagerly(NoGraph.REPLICA, module, args, kwargs)
             return call_plain(module, args, kwargs)
         return self._run(module, args, kwargs)
 

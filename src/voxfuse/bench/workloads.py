@@ -16,10 +16,9 @@ from voxfuse.bench.chains import CHAINS
 from voxfuse.bench.layers import IMAGE_LAYERS, LAYERS, LayerPass, on_voxfuse
 from voxfuse.bench.networks import FURTHER_NETWORKS, NETWORKS, Network
 from voxfuse.bench.problems import CORE, PROBLEMS
-from voxfuse.testing.inputs import accepts
+from voxfuse.testing.inputs import shrunk
 from voxfuse.testing.model_file import ModelFile, UsageError
 
-_SMALL_SHAPE = {0: 2, 2: 8, 3: 12, 4: 12}
 _GROUPS: dict[str, Collection[str]] = {
     "core": CORE,
     "problems": PROBLEMS,
@@ -49,19 +48,6 @@ class Workload:
 
     def autocast(self, device: torch.device) -> AbstractContextManager[None]:
         return torch.autocast(device.type, torch.float16, enabled=self.autocasts)
-
-
-def shrunk(model: nn.Module, inputs: list[Any]) -> list[Any]:
-    """Cuts the volumes short along each axis where the model allows it, so that a CPU can run it."""
-    for axis, limit in _SMALL_SHAPE.items():
-        cut = [
-            x.narrow(axis, 0, min(limit, x.shape[axis])).clone()
-            if isinstance(x, Tensor) and x.dim() > max(2, axis)
-            else x
-            for x in inputs
-        ]
-        inputs = cut if accepts(model, cut) else inputs
-    return inputs
 
 
 def file_workload(file: ModelFile) -> Workload:

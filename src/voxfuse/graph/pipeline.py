@@ -24,7 +24,7 @@ from voxfuse.graph.pre_grad.lifting import lift_to_volumes
 from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms
 from voxfuse.graph.pre_grad.recompute import save_compared_values, save_pieces_of_inputs
 from voxfuse.graph.pre_grad.upsampling import replace_upsampling
-from voxfuse.graph.pre_grad.validation import check_convolutions
+from voxfuse.graph.pre_grad.validation import check_convolutions, check_devices
 from voxfuse.graph.report import Decision
 from voxfuse.graph.simplify.driver import simplify
 from voxfuse.ops.tuning import Tuner
@@ -56,6 +56,7 @@ class Pass:
 _BOTH = Target.TORCH_COMPILE | Target.EXPORT
 
 PASSES = (
+    Pass(Phase.PRE_GRAD, check_devices),
     Pass(Phase.PRE_GRAD, fix_cache_lengths),
     Pass(Phase.PRE_GRAD, keep_caches_channels_last),
     Pass(Phase.PRE_GRAD, rewrite_per_volume_norms),

@@ -94,7 +94,7 @@ def _wgrad_seconds(problem: WgradProblem, gpu: Gpu) -> float:
     convolution, layout = problem.convolution, problem.input
     flops = convolution.flops(problem.samples, layout.size, problem.gradient.size)
     if seconds := _depthwise_seconds(convolution, layout, flops, problem.bytes, gpu):
-        return 2 * seconds  # Its sums run over the positions, which suits those kernels less.
+        return seconds
     sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
     multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.tf32_parts, gpu)
     seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * problem.bytes, gpu)

@@ -28,7 +28,7 @@ from voxfuse.graph.match.nodes import (
     value,
 )
 
-THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 80}
+THRESHOLDS = {"realize_reads_threshold": 8, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 128}
 _LARGEST_UNROLLED_WINDOW = 8
 
 

@@ -32,8 +32,9 @@ def fix_cache_lengths(graph: Graph) -> None:
 
 
 def _users(node: Node) -> list[Node]:
-    """Returns the users that need more of a tensor than its size."""
-    return [user for user in node.users if user.target not in ("size", aten.sym_size.int)]
+    """Returns the users that need more of a tensor than its size. Comparing it with a text leaves a dead node."""
+    needed = [user for user in node.users if user.users or user.op == "output"]
+    return [user for user in needed if user.target not in ("size", aten.sym_size.int)]
 
 
 def _is_only_joined(node: Node) -> bool:

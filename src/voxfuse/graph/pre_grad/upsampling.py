@@ -64,7 +64,24 @@ def _spans(before: Sequence[int], after: Sequence[int], factors: Any, align_corn
     """Returns for each axis a distance in the input and the same distance in the output. Their ratio is the pitch."""
     if factors and not align_corners:
         return [(1, factor) for factor in factors]
-    return [(a - align_corners, b - align_corners) for a, b in zip(before, after, strict=True)]
+    return [(a - int(align_corners), b - int(align_corners)) for a, b in zip(before, after, strict=True)]
+
+
+def _blended(input: Tensor, factors: Sequence[int], indices: Sequence[Tensor] = ()) -> Tensor:
+    """Linear upsampling by whole factors. Triton reads neighbouring channels as one vector if no index was a float."""
+    if not factors:
+        return aten._unsafe_index(input, [None, None, *indices]).float()  # type: ignore[no-any-return]
+    axis, (factor, *others) = 2 + len(indices), factors
+    output = _along(axis, input, input.shape[axis] * factor)
+    output = output.int() if 2 * factor * input.numel() < 2**31 else output  # It saves most of the instructions.
+    if factor == 1:
+        return _blended(input, others, [*indices, output])
+    # It counts in halves of the outputs' pitch. Inductor would take seconds to analyse a clamp in place of `where`.
+    position = torch.where(2 * output + 1 < factor, 0, 2 * output + 1 - factor)
+    lower = position.div(2 * factor, rounding_mode="trunc")
+    upper = (lower + 1).clamp(max=input.shape[axis] - 1)
+    first, second = (_blended(input, others, [*indices, index]) for index in (lower, upper))
+    return first + (second - first) * ((position - 2 * factor * lower).float() / (2 * factor))
 
 
 class _Linear(torch.autograd.Function):
@@ -72,7 +89,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, size: Any, factors: Any, aligned: bool, recomputed: bool, taps: Any) -> Tensor:
-        output = functional.interpolate(input, size, factors, _LINEAR_MODES[input.dim()], aligned, recomputed or None)
+        if factors and not aligned and all(factor.is_integer() for factor in factors):
+            output = _blended(input, [int(factor) for factor in factors])
+            output = output.to(input.dtype).contiguous(memory_format=suggest_memory_format(input))
+        else:
+            mode = _LINEAR_MODES[input.dim()]
+            output = functional.interpolate(input, size, factors, mode, aligned, recomputed or None)
         ctx.spans = _spans(input.shape[2:], output.shape[2:], None if recomputed else factors, aligned)
         ctx.size, ctx.aligned, ctx.taps = input.shape, aligned, taps
         return output
@@ -104,10 +126,10 @@ def _per_axis(argument: Any, axes: int) -> Any:
     return [argument] * axes if is_single else argument
 
 
-def _as_repeat(before: Sequence[int], after: Sequence[int], factors: Any) -> tuple[Any, ...] | None:
+def _whole_factors(before: Sequence[int], after: Sequence[int], factors: Any) -> list[int] | None:
     whole = [hint(b) // max(1, hint(a)) for a, b in zip(before, after, strict=True)]
     repeats = all(factor and same(a * factor, b) for a, b, factor in zip(before, after, whole, strict=True))
-    return (whole,) if repeats and max(whole) > 1 and list(factors or whole) == whole else None
+    return whole if repeats and max(whole) > 1 and list(factors or whole) == whole else None
 
 
 def _taps(before: Any, after: Any) -> int | None:
@@ -126,9 +148,14 @@ def _replacement(arguments: dict[str, Any], result: Tensor) -> tuple[Any, tuple[
     if isinstance(factors, Node) or any(isinstance(factor, Node) for factor in factors or ()):
         return None
     aligned, recomputed = bool(arguments["align_corners"]), bool(arguments["recompute_scale_factor"])
+    whole = None if aligned else _whole_factors(before, after, factors)
     if arguments["mode"] in ("nearest", "nearest-exact"):
-        return (_repeat, found) if (found := _as_repeat(before, after, factors)) else None
-    if arguments["mode"] != _LINEAR_MODES.get(result.dim()) or arguments["antialias"] or not result.requires_grad:
+        return (_repeat, (whole,)) if whole else None
+    if arguments["mode"] != _LINEAR_MODES.get(result.dim()) or arguments["antialias"]:
+        return None
+    if whole:
+        size, factors, recomputed = None, whole, False
+    elif not result.requires_grad:
         return None
     factors = factors and [float(factor) for factor in factors]
     taps = [_taps(*span) for span in _spans(before, after, None if recomputed else factors, aligned)]

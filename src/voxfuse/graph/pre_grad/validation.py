@@ -1,12 +1,14 @@
 """Finds the convolutions that PyTorch would refuse. Tracing misses them, since fake tensors check few arguments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.fx import Graph, map_arg
+from torch.fx import Graph, Node, map_arg
 
-from voxfuse._compat.eager import on_real_tensors
-from voxfuse.graph.match.nodes import aten, hint, named_arguments, value
-from voxfuse.ops.arguments import read_call
+from voxfuse._compat.eager import on_real_tensors, tree_map_only
+from voxfuse.graph.match.nodes import aten, example, hint, named_arguments, value
+from voxfuse.ops.arguments import FUNCTIONS, read_call
 
 _PER_AXIS = ("stride", "padding", "dilation", "output_padding")
 
@@ -23,8 +25,26 @@ def _stand_in(fake: Tensor) -> Tensor:
     return torch.empty((), dtype=fake.dtype, device=fake.device).expand([hint(size) for size in fake.shape])
 
 
+def _ask_pytorch(function: Any, args: Any, kwargs: Any) -> None:
+    """Makes the call itself, so that the error has PyTorch's type and its message."""
+    with on_real_tensors():
+        args, kwargs = tree_map_only(torch.SymInt, hint, tree_map_only(Tensor, _stand_in, (args, kwargs)))
+        try:
+            function(*args, **kwargs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise RefusedByPyTorch(error) from error
+
+
+def check_devices(graph: Graph) -> None:
+    """This comes first, since autograd fails an assertion of its own as it traces a convolution across devices."""
+    for node in graph.nodes:
+        if node.target in FUNCTIONS:
+            args, kwargs = tree_map_only(Node, example, (tuple(node.args), dict(node.kwargs)))
+            if len({each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}) > 1:
+                _ask_pytorch(node.target, args, kwargs)
+
+
 def check_convolutions(graph: Graph) -> None:
-    """Asks PyTorch itself about each call that looks wrong, so that the error has its type and its message."""
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         arguments = map_arg(named_arguments(node), value)
         fakes = {name: fake for name in ("input", "weight", "bias") if (fake := arguments[name]) is not None}
@@ -36,9 +56,5 @@ def check_convolutions(graph: Graph) -> None:
             shapes, kinds, rank, transposed, groups, *per_axis.values()
         ):
             continue
-        with on_real_tensors(), torch.autocast(kinds[0][1].type, enabled=False):
-            tensors = {"bias": None} | {name: _stand_in(fake) for name, fake in fakes.items()}
-            try:
-                aten.convolution.default(**tensors, **per_axis, transposed=transposed, groups=groups)
-            except (RuntimeError, TypeError, ValueError) as error:
-                raise RefusedByPyTorch(error) from error
+        with torch.autocast(kinds[0][1].type, enabled=False):
+            _ask_pytorch(aten.convolution.default, (), arguments)

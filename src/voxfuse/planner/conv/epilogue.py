@@ -69,9 +69,8 @@ class Traffic:
 
 
 def misalignment(layout: Layout, axis: int = ROW) -> float:
-    """Returns the share of the strides along an axis that end inside a sector."""
-    stride = layout.strides[axis] or layout.strides[DEPTH]  # With a single row, the next one lies in the next plane.
-    return 1 - gcd(stride * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
+    """Returns the share of the positions along an axis, in any plane, that start inside a sector."""
+    return 1 - gcd(gcd(layout.strides[axis], layout.strides[DEPTH]) * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
 
 
 @dataclass(frozen=True)
