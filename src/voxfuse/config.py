@@ -15,7 +15,7 @@ from voxfuse._compat import eager
 from voxfuse.ir.dtypes import ELEMENT_BYTES
 from voxfuse.planner.arch import H100, OLDEST_CAPABILITY, Gpu, describe_gpu, describe_unknown_gpu, is_known
 
-# Few multiprocessors, so that blocks loop over several items even at the sizes that a CPU can emulate.
+# It has few SMs, so that persistent blocks take several work tiles even at sizes that a CPU can emulate.
 EMULATED_GPU = replace(H100, multiprocessors=4)
 DTYPE_NAMES = {getattr(torch, name): name for name in ELEMENT_BYTES}
 # NVIDIA's libraries read this once, as they load.
@@ -24,7 +24,7 @@ _TF32_IS_OVERRIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 class _Switches(threading.local):
     def __init__(self) -> None:
-        # Not class attributes, which Dynamo in PyTorch 2.11 would read in place of the thread's own.
+        # These are not class attributes, which Dynamo in PyTorch 2.11 would read in place of the thread's own.
         self.strict = self.emulate = False
         # The eager tier sets these for each convolution that it runs.
         self.policy, self.cause = 0, ""
@@ -117,7 +117,7 @@ def allows_tf32() -> bool:
 
 
 class LaunchSettings(NamedTuple):
-    """The settings that steer the choice of a kernel. Every call reads them, as PyTorch reads its own."""
+    """These settings steer the choice of a kernel. Every call reads them, as PyTorch reads its own."""
 
     allow_tf32: bool
     main_loop: str | None
@@ -129,7 +129,10 @@ class LaunchSettings(NamedTuple):
 
 
 class CompileSettings(NamedTuple):
-    """The settings as they stood when a graph was traced. Its backward graph is compiled later, on another thread."""
+    """Holds the settings as they stood when a graph was traced.
+
+    The backward graph is compiled later, on another thread, which cannot see the switches of the thread that traced.
+    """
 
     strict: bool
     emulate: bool
@@ -151,7 +154,7 @@ class CompileSettings(NamedTuple):
         return self.strict or (self.emulate and device.type == "cpu" and not self.assumed_gpu)
 
 
-# The compute capability and the multiprocessors of the GPUs that `explain` can plan for by name.
+# `explain` can plan for these GPUs by name. Each has its compute capability and its number of SMs.
 _NAMED_GPUS = {
     "A100": (80, 108),
     "RTX 3090": (86, 82),
@@ -164,7 +167,7 @@ _NAMED_GPUS = {
 
 
 def gpu_named(name: str) -> Gpu:
-    """Case, spaces and the letters RTX do not matter."""
+    """Returns the GPU of this name. Case, spaces and the letters RTX do not matter."""
 
     def key(text: object) -> str:
         return re.sub(r"RTX|[\s_-]", "", str(text).upper())

@@ -1,4 +1,7 @@
-"""Keeps results that have their own memory in PyTorch from sharing it once a kernel writes equal values only once."""
+"""Keeps a graph's results from aliasing each other where they do not in PyTorch.
+
+A region writes equal values only once, so two results that had their own storage could end up sharing one.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Takes `convolution_backward` apart, so that each gradient is judged on its own."""
+"""Splits `convolution_backward` into dgrad, wgrad and the bias's sum, so that each is planned on its own."""
 
 import dataclasses
 
@@ -38,7 +38,7 @@ def _tensors(call: Node) -> list[Node]:
 
 
 def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution, policy: int) -> Node:
-    """Returns the input gradient as a convolution like any other, which is then judged with its epilogue."""
+    """Returns the input gradient as a convolution like any other, which is later planned with its epilogue."""
     adjoint, build, size = convolution.adjoint(), Builder(result), shape(result)[2:]
     *geometry, groups = adjoint.arguments
     is_static = all(type(n) is int for n in shape(gradient)[2:] + size)
@@ -52,7 +52,10 @@ def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution,
 
 
 def _return_with_strides_of(weight: Node, result: Node) -> None:
-    """Inductor would give the gradient the layout of the convolution's input, and autograd would copy it back."""
+    """Makes the backward graph return a contiguous weight's gradient contiguous too.
+
+    Inductor would give the gradient the layout of the convolution's input, and autograd would copy it back.
+    """
     promised = result.graph.output_node().meta.get(OUTPUT_STRIDES)
     if promised and is_from_backward(result) and value(weight).is_contiguous():
         for index, returned in enumerate(results_of(result.graph)):

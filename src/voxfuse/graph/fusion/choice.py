@@ -1,4 +1,4 @@
-"""Chooses between the ways in which a kernel can read its input, and leaving the work to PyTorch."""
+"""Chooses the fastest prologue candidate of a convolution, or the fallback to PyTorch."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -32,7 +32,7 @@ def cheapest_candidate(
 ) -> tuple[PrologueCandidate | None, Decision]:
     """Returns the best candidate, or None if PyTorch is faster, and the decision with its times.
 
-    Planning is slow, so a candidate that would lose even at its floor is not planned.
+    Planning is slow, so a candidate that would lose even at the lower bound of its time is not planned.
     """
     choices = [(each, problem_of(each), each.saved_seconds(reader, timer.gpu)) for each in candidates]
     unfused = problem_of(plain)

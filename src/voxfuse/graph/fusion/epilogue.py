@@ -1,4 +1,4 @@
-"""Grows a region from one convolution: which nodes its kernel takes over, and which values it writes."""
+"""Grows a convolution's fusion group, which says what nodes its epilogue computes and what values it stores."""
 
 import operator
 from collections.abc import Collection
@@ -32,17 +32,17 @@ NEEDS_STATISTIC = "it needs a statistic of the whole output first"
 @dataclass
 class FusionGroup:
     conv: ConvNode
-    members: dict[Node, None] = field(default_factory=dict)  # values at every position, in the graph's order
-    reduced: dict[Node, Node] = field(default_factory=dict)  # pools and statistics, and the member that each reads
-    borrowed: set[Node] = field(default_factory=set)  # operands that the kernel works out from another
+    members: dict[Node, None] = field(default_factory=dict)  # These are unreduced in space, in the graph's order.
+    reduced: dict[Node, Node] = field(default_factory=dict)  # This maps each pool or statistic to its input.
+    borrowed: set[Node] = field(default_factory=set)  # The epilogue recomputes these operands.
     stored: list[Node] = field(default_factory=list)
-    refusals: dict[Node, str] = field(default_factory=dict)  # why a user of a member stays outside
+    refusals: dict[Node, str] = field(default_factory=dict)  # This says why a member's user is not fused.
 
     def outside_users(self, member: Node) -> list[Node]:
         return [user for user in member.users if user in self.refusals or user.op == "output"]
 
     def costly(self) -> list[Node]:
-        """The nodes that take registers or restrict the tiling, in the graph's order."""
+        """Returns the nodes that take registers or restrict the tiling, in the graph's order."""
         members = [node for node in self.members if node is not self.conv.node]
         with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
         return sorted({*with_operands, *filter(reduces_channels, members), *self.reduced})
@@ -62,7 +62,10 @@ def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node
 
 
 def _borrowable(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> tuple[Node, ...]:
-    """The nodes that make a full-size operand from a tensor in memory, such as an activation's slope in backward."""
+    """Returns the nodes with which the epilogue can recompute a full-size operand from a materialised tensor.
+
+    An activation's derivative in the backward pass is one such operand.
+    """
     if operand in descendants or not is_volume(operand) or not lies_on(operand, conv):
         return ()
     cone = cone_of(operand, conv.node)
@@ -124,7 +127,10 @@ def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
 
 
 def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
-    """A truth value cannot be stored. One that is wider than the convolution's output is cheaper worked out again."""
+    """Returns whether the epilogue should store a value that is needed outside the group.
+
+    It cannot store booleans. A value in a larger dtype than the convolution's output is cheaper to recompute.
+    """
     call = read_pointwise(member)
     if not call or not is_float(member) or is_compared(member):
         return is_float(member)
@@ -139,7 +145,7 @@ def _is_wider(member: Node, conv: Node) -> bool:
 
 
 def _choose_stores(group: FusionGroup) -> None:
-    """A member that is not stored stays in the graph for its outside users, and PyTorch computes it."""
+    """Fills `group.stored`. A member that is not stored stays in the graph, where Inductor computes it if needed."""
     wanted, left_in_graph = set[Node](), set[Node]()
     for member in reversed(group.members):
         if group.outside_users(member) or not left_in_graph.isdisjoint(member.users):

@@ -1,4 +1,4 @@
-"""Saves passes around a convolution that stays with cuDNN."""
+"""Removes needless passes over memory around a convolution that falls back to cuDNN."""
 
 import operator
 
@@ -23,7 +23,7 @@ from voxfuse.ir.region import CHANNELS_LAST
 
 
 def _split_off_bias(conv: ConvNode, bias: Node) -> None:
-    """cuDNN does not add it, so the next kernel may as well."""
+    """Makes the bias a separate addition, which the next kernel can fuse. cuDNN would need a pass of its own for it."""
     build = Builder(conv.node)
     biased = build(aten.add.Tensor, conv.node, build.reshape(bias, (conv.convolution.out_channels, 1, 1, 1)))
     conv.node.replace_all_uses_with(biased, lambda user: user is not biased)
@@ -38,7 +38,10 @@ def _convert_weight(conv: ConvNode) -> None:
 
 
 def prepare_for_cudnn(conv: ConvNode) -> None:
-    """The new nodes may come before their operands. The caller sorts the graph."""
+    """Splits off the bias, and gives the weight the input's layout.
+
+    The new nodes may come before their operands, so the caller must sort the graph.
+    """
     if conv.node.target is not aten.convolution.default:
         return
     if conv.bias is not None:
@@ -48,9 +51,10 @@ def prepare_for_cudnn(conv: ConvNode) -> None:
 
 
 def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: Node) -> None:
-    """PyTorch would copy the weight to channels-last, though its gradient needs only its shape.
+    """Saves two copies around a wgrad that falls back to cuDNN.
 
-    It would also widen that gradient in one pass, and give it the parameter's strides in another.
+    PyTorch would copy the weight to channels-last, though a wgrad needs only its shape. It would also upcast the
+    gradient in one pass, and give it the parameter's strides in another.
     """
     like = value(weight)
     if not is_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
@@ -67,7 +71,7 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
 
 
 def lower_fallbacks(graph: Graph) -> None:
-    """Gives PyTorch an image again where it takes a lifted convolution, since it has better kernels for those."""
+    """Turns each lifted convolution that falls back into a 2D one, for which PyTorch has better kernels than for 3D."""
     for node in [node for node in graph.nodes if node.target in CONVOLUTIONS and node.meta.get(RANK, 3) < 3]:
         arguments, build = named_arguments(node), Builder(node.all_input_nodes[0], before=node)
         for name, argument in arguments.items():

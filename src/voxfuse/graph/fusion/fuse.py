@@ -1,4 +1,7 @@
-"""Decides what becomes of one convolution: the largest region that fits, a second run of it, or PyTorch."""
+"""Replaces each convolution with the largest region that fits a kernel, or leaves it to PyTorch.
+
+Where a norm follows, the convolution may run twice, once for the statistics and once for the result.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -48,7 +51,7 @@ def _leads_to_convolution(node: Node) -> bool:
 
 
 def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
-    """Whether the stores only wait for a statistic, and cost more than a second run of the convolution."""
+    """Returns whether the output is stored only to wait for a statistic, and a second run would cost less."""
     group = lowering.group
     users = [user for node in group.stored for user in group.outside_users(node)]
     waiting = all(group.refusals.get(user) == NEEDS_STATISTIC for user in users)
@@ -56,11 +59,11 @@ def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
         return False
     if any(map(is_compared, group.members)):  # The second run may add up its products in another order.
         return False
-    if any(map(_leads_to_convolution, users)):  # its prologue saves the same pass
+    if any(map(_leads_to_convolution, users)):  # The next convolution's prologue saves the same pass.
         return False
     timer, storing = timer_of(settings, device_of(group.conv.node)), lowering.problem(settings)
     first_run = Lowering(replace(group, stored=[]), lowering.candidate).problem(settings)
-    # The launches of a second run stand against those of the pass that it saves.
+    # The pass that a second run saves has launches too, so launches are left out of the comparison.
     seconds = timer.best_plan(first_run).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
     return seconds < 2 * (storing.bytes - first_run.bytes) / timer.gpu.bandwidth
 
@@ -83,7 +86,7 @@ def _recompute(group: FusionGroup) -> None:
 
 
 def _stops(node: Node, reason: str) -> list[str]:
-    """Names what ends a region. A view is no work, so the operators behind it are named."""
+    """Names the operators that end a region, for `explain`. A view does no work, so its users are named instead."""
     if is_reshape(node):
         return [stop for user in node.users for stop in _stops(user, reason)]
     return [f"{title(node)}: {reason}"] * (node.op != "output")
@@ -132,7 +135,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
 
 
 def fuse_regions(graph: Graph, settings: CompileSettings) -> list[Decision]:
-    """Takes the convolutions in order. It looks again after each, since fusing one may add a second run of it."""
+    """Fuses the convolutions in order. It searches again after each, since fusing one may add a second run of it."""
     decisions, seen = [], set()
     with outputs_kept_apart(graph):
         while conv := next(filter(None, (read_conv_node(node) for node in graph.nodes if node not in seen)), None):

@@ -1,4 +1,4 @@
-"""Turns a draft into a region, and puts the operator that runs it into the graph."""
+"""Turns a fusion group into a region, and puts the operator that runs it into the graph."""
 
 import operator
 from dataclasses import replace as changed
@@ -43,7 +43,7 @@ from voxfuse.planner.plan import Plan
 
 
 def _finished(build: Builder, node: Node, windows: Node, kind: str) -> Node:
-    """A reduction within a plane, from its results over windows."""
+    """Finishes a reduction within a plane from the partial results that the epilogue wrote for each window."""
     reduction = read_reduction(node)
     assert reduction
     result = emit_reduction(build, kind, windows, reduction.axes)
@@ -56,10 +56,11 @@ def _finished(build: Builder, node: Node, windows: Node, kind: str) -> Node:
 class Lowering:
     def __init__(self, group: FusionGroup, candidate: PrologueCandidate) -> None:
         self.group, self.candidate = group, candidate
-        self._operands: list[tuple[Node, int]] = []  # each with the number of axes to append to it
+        self._operands: list[tuple[Node, int]] = []  # Each comes with the number of axes to append to it.
         self.index_of: dict[Node, int] = {}
         self._exprs = [Expr("convolution")]
-        # For each node that the kernel replaces: the output, and for a moment its place along the depth axis.
+        # This holds the output for each node that the kernel replaces. A mean and a variance share one output, so
+        # each also has its index along that output's depth axis.
         self._results: dict[Node, tuple[Output, int | None]] = {}
 
         for member in group.stored:
@@ -114,7 +115,7 @@ class Lowering:
     def _dense_output(self, node: Node, source: Node) -> Output:
         expr = self._index_of(source)
         if node is source and self._exprs[expr].operation == ROUNDINGS.get(value(node).dtype):
-            expr = self._exprs[expr].inputs[0]  # the store rounds
+            expr = self._exprs[expr].inputs[0]  # The store itself rounds.
         return Output(expr, hint(shape(node)[1]), DTYPE_NAMES[value(node).dtype], order_of(node))
 
     def _reduced_output(self, node: Node, source: Node, has_moments: bool) -> tuple[Output, int | None]:
@@ -136,7 +137,10 @@ class Lowering:
         return self.group.conv.problem(self.region, self.candidate.layout, operands, settings)
 
     def install(self, plan: Plan[Any]) -> None:
-        """The new nodes may come before their operands. The caller sorts the graph."""
+        """Replaces the group's nodes with a call of `run_region`.
+
+        The new nodes may come before their operands, so the caller must sort the graph.
+        """
         conv, build = self.group.conv, Builder(self.group.conv.node)
         operands = [build.reshape(node, padded_shape(node, 5 - after) + (1,) * after) for node, after in self._operands]
         size = list(shape(conv.node)[2:])

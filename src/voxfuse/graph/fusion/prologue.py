@@ -1,4 +1,4 @@
-"""The ways in which a kernel can read its input: as it is, or through a prologue that saves writing it out."""
+"""Finds the ways in which a kernel can read its input: as it is, or through a prologue that computes it on the fly."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -32,10 +32,10 @@ from voxfuse.planner.tile import MOST_OPERANDS, fills_cells
 @dataclass(frozen=True)
 class PrologueCandidate:
     input: Node
-    convolution: Convolution  # with the padding that the prologue takes over
+    convolution: Convolution  # Its padding includes the pads that the prologue fuses.
     prologue: Prologue
     tensors: tuple[Node, ...]
-    titles: tuple[str, ...] = ()  # of the operators that it takes over
+    titles: tuple[str, ...] = ()  # These name the fused operators, for `explain`.
 
     @staticmethod
     def plain(input: Node, convolution: Convolution) -> "PrologueCandidate":
@@ -60,7 +60,10 @@ class PrologueCandidate:
         return Layout.joined(self.prologue, [self._layout_of(slot) for slot in range(len(self.tensors))])
 
     def _writing_seconds(self, reader: Node, gpu: Gpu) -> float:
-        """Its share of each pass, which serves every convolution that reads the result."""
+        """Estimates the time to materialise the pieces that this candidate reads.
+
+        The time for each piece is shared among all the convolutions that read it.
+        """
         written = [
             n
             for n in self.prologue.tensor_indices
@@ -70,7 +73,7 @@ class PrologueCandidate:
         return sum(each / max(1, convolutions_after(self.tensors[n])) for n, each in zip(written, passes, strict=True))
 
     def saved_seconds(self, reader: Node, gpu: Gpu) -> float:
-        """Of the pass that would write out the input, less those that still write pieces of it."""
+        """Estimates the time to materialise the whole input, less the time for the pieces that are still written."""
         return PrologueCandidate.plain(self.input, self.convolution)._writing_seconds(
             reader, gpu
         ) - self._writing_seconds(reader, gpu)
@@ -90,12 +93,18 @@ class PrologueCandidate:
 
 
 def _is_like(piece: Node, input: Node) -> bool:
-    """One piece in the default layout would make the loads of all the others narrow."""
+    """Returns whether a piece has the input's dtype, and is channels-last if the input is.
+
+    One piece in the default layout would keep the loads of all the others from being vectorised.
+    """
     return value(piece).dtype == value(input).dtype and is_channels_last(piece) >= is_channels_last(input)
 
 
 def _exprs_of(cone: Cone) -> tuple[tuple[Expr, ...], list[Node]]:
-    """Unlike an epilogue, a prologue stores nothing on the way, so it skips casts and rounds once, at its end."""
+    """Translates a cone into a prologue's expressions and operands.
+
+    Unlike an epilogue, a prologue stores nothing on the way, so it skips casts and rounds once, at its end.
+    """
     exprs, operands, numbers = [Expr("input")], [], {cone.root: 0}
 
     def number_of(argument: Node) -> int:
@@ -119,14 +128,18 @@ def _exprs_of(cone: Cone) -> tuple[tuple[Expr, ...], list[Node]]:
 
 
 class _Walk:
-    """Goes up from a convolution's input, and takes over each node that nothing else needs in memory."""
+    """Walks back from a convolution's input, and fuses each node that nothing else needs materialised."""
 
     def __init__(self, input: Node, reader: Node, with_exprs: bool) -> None:
         self._input, self._reader, self._with_exprs = input, reader, with_exprs
         self._fused: list[Node] = []
 
     def _up(self, node: Node, takes: Callable[[Node], bool]) -> Node:
-        """Stops above the last node that it takes, so that Inductor still does the copies before that."""
+        """Fuses nodes while `takes` accepts them, and returns the tensor that the kernel then reads.
+
+        Casts and copies before the earliest fused node stay with Inductor, unless they lead to a `cat` or to a
+        materialised tensor that the kernel can read as it is.
+        """
         top = node
         while not is_materialized(node, self._reader):
             if not is_copy(node):
@@ -138,7 +151,10 @@ class _Walk:
         return node if read_cat(node) or (is_materialized(node, self._reader) and _is_like(node, self._input)) else top
 
     def _pads_itself(self, convolution: Convolution, axis: int) -> bool:
-        """Our own operator names its output size, and so may pad after the end alone, as an even kernel does."""
+        """Returns whether the convolution has zero padding of its own along this axis.
+
+        `ops.convolve` names its output size, so it may pad only at the end, as "same" does for a kernel of size 2.
+        """
         if self._reader.target is not ops.convolve or convolution.padding[axis]:
             return convolution.padding[axis] > 0
         return not same(shape(self._reader)[2 + axis], convolution.output_size(shape(self._input)[2:])[axis])
@@ -196,7 +212,10 @@ class _Walk:
 
 
 def prologue_candidates(input: Node, convolution: Convolution, reader: Node) -> Iterator[PrologueCandidate]:
-    """The one that fuses most comes first. Moving data is always cheaper in the loader, but steps may not be."""
+    """Yields the candidates, starting with the one that fuses most.
+
+    Data movement is always cheaper in the kernel's producer. Arithmetic may not be, so one candidate leaves it out.
+    """
     full = _Walk(input, reader, with_exprs=True).candidate(convolution)
     if full.prologue.has_exprs:
         yield full

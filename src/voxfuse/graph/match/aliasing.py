@@ -1,4 +1,4 @@
-"""Finds the memory that a graph's results lie in, which the caller can tell from their strides or by a write."""
+"""Finds which tensor a graph's result aliases. The caller can observe that, through strides or an in-place write."""
 
 from torch.fx import Node
 
@@ -7,11 +7,11 @@ from voxfuse.graph.match.nodes import is_tensor, value
 
 
 def is_view(node: Node) -> bool:
-    """Returns whether the node is a tensor in the memory of its first input."""
+    """Returns whether the node is a tensor that shares the storage of its first input."""
     return bool(getattr(node.target, "is_view", False)) and is_tensor(node)
 
 
 def base_of(node: Node) -> Node:
-    """Returns the node whose memory this one may end up in. Inductor drops a copy that seems needless to it."""
+    """Returns the node whose storage this one may share. That includes copies, since Inductor drops needless ones."""
     is_copy = is_reshape(node) or (is_cast(node) and value(node).dtype == value(node.all_input_nodes[0]).dtype)
     return base_of(node.all_input_nodes[0]) if is_copy or is_view(node) else node

@@ -1,4 +1,4 @@
-"""The ATen operators that we understand, as they appear after Inductor's decompositions."""
+"""Recognises pointwise operators, reductions and pools, as they appear after Inductor's decompositions."""
 
 import operator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from voxfuse.graph.match.nodes import Builder, aten, is_tensor, named_arguments,
 from voxfuse.ir.region import Triple, lifted, triple
 
 CHANNELS, DEPTH, VOLUME = (1,), (2,), (2, 3, 4)
-# No tile need span a plane. So a kernel reduces these axes over a window, and leaves the rest to a small pass.
+# A tile may be smaller than a plane. So the epilogue reduces these axes over a window, and a small kernel finishes.
 IN_PLANE: dict[tuple[int, ...], Triple] = {(3, 4): (1, 2, 8), (4,): (1, 1, 8), (3,): (1, 4, 1)}
 ROUNDINGS = {torch.float16: "RoundFloat16", torch.bfloat16: "RoundBfloat16"}
 
-# To the rows of operations.cuh. Activations arrive decomposed into these.
+# This maps ATen operators to the operations of kernels/common/operations.cuh. Activations arrive decomposed into them.
 _POINTWISE = {
     aten.add: "Add",
     aten.sub: "Subtract",
@@ -81,7 +81,7 @@ _ADAPTIVE_POOLS = {
 
 @dataclass(frozen=True)
 class Pointwise:
-    operation: str  # a row of operations.cuh, or "Cast"
+    operation: str  # This names an operation of operations.cuh, or is "Cast".
     arguments: tuple[Any, ...]
 
 
@@ -95,7 +95,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Pool:
-    """Its windows neither overlap nor leave gaps."""
+    """Describes a pool whose stride equals its window, so that the windows neither overlap nor leave gaps."""
 
     kind: str
     source: Node
@@ -141,7 +141,7 @@ def read_constant(argument: Any) -> float | None:
 
 @cache
 def _in_dtype(text: str, number: float, dtype: torch.dtype) -> float:
-    """The text keeps 0.0 and -0.0 apart in the cache."""
+    """Rounds a number to the dtype. `text` is only part of the cache's key, where it keeps 0.0 and -0.0 apart."""
     with on_real_tensors():
         return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
@@ -153,14 +153,14 @@ def is_reshape(node: Node) -> bool:
 
 
 def unreshaped(node: Node) -> Node:
-    """The tensor that has the same elements in the same order, before any reshaping."""
+    """Returns the tensor before any reshapes and copies, which has the same elements in the same order."""
     while is_reshape(node):
         node = node.args[0]  # type: ignore[assignment]
     return node
 
 
 def _producer(node: Node) -> Node | None:
-    """The call behind a value. Of a call that also gives indices, only while nothing reads them."""
+    """Returns the call that produces a float tensor, or None if that call also returns indices that are used."""
     if packet(node) is not operator.getitem:
         return node if is_float(node) else None
     call: Node = node.args[0]  # type: ignore[assignment]
@@ -189,7 +189,7 @@ def read_reduction(node: Node) -> Reduction | None:
 
 
 def emit_reduction(build: Builder, kind: str, source: Node, axes: tuple[int, ...]) -> Node:
-    """Keeps the reduced axes. A variance is the biased one."""
+    """Inserts a reduction with `keepdim=True`. A variance is the biased one."""
     if kind == "Variance":
         return build(aten.var.correction, source, list(axes), correction=0, keepdim=True)
     return build(_REDUCERS[kind], source, list(axes), True)
@@ -236,7 +236,7 @@ def emit_pool(build: Builder, kind: str, source: Node, window: Triple) -> Node:
 
 
 def inductor_can_fuse(node: Node) -> bool:
-    """Whether Inductor can compute this node's input on the fly."""
+    """Returns whether Inductor can fuse this node with its producer, so that its input need not be materialised."""
     if is_reshape(node):
         return all(map(inductor_can_fuse, node.users))
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) is prims.convert_element_type

@@ -32,7 +32,7 @@ _MOVES = (
 # These subtract a maximum only to keep exp from overflowing, and any number near it would do.
 _SHIFT_INVARIANT = ("softmax", "log_softmax", "safe_softmax", "logsumexp")
 
-# A tensor that a value follows from element by element, and the last selection on the way, if there is one.
+# A route pairs a tensor that a value derives from elementwise with the last selection on the way, if there is one.
 Route = tuple[Node, Node | None]
 
 
@@ -45,7 +45,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _keeps_elements(node: Node) -> bool:
-    """Returns whether ties survive the node. They do not survive a sum, a product of matrices or a truth value."""
+    """Returns whether ties survive the node. They do not survive a sum, a matrix product or a boolean result."""
     passes = _is_pointwise(node) or is_view(node) or is_reshape(node) or is_movement(node) or packet(node) in _MOVES
     return passes and (not is_tensor(node) or value(node).is_floating_point())
 
@@ -60,7 +60,10 @@ def _tied_sources(node: Node, sides: list[set[Route]]) -> set[Node]:
 
 
 def find_ties(graph: Graph) -> tuple[set[Node], set[Node]]:
-    """Returns the nodes at which values may tie, and the values on the way there. The caller may compare results."""
+    """Returns the nodes at which values may tie, and the values that lead to them.
+
+    The graph's output counts as such a node, since the caller may compare two results.
+    """
     routes, meetings, compared = dict[Node, set[Route]](), set[Node](), set[Node]()
 
     def follow_back(node: Node, sources: set[Node]) -> None:

@@ -1,8 +1,8 @@
-"""Padding, `cat` and nearest upsampling, as they appear after Inductor's decompositions.
+"""Recognises padding, `cat` and nearest upsampling, as they appear after Inductor's decompositions.
 
 Replicate and reflect padding and upsampling arrive as indexing. They are told apart by the values of their indices.
-Where sizes are symbolic those show only one case. Then padding must also bear its name, and the indices of upsampling
-must be a quotient, as pre_grad/upsampling.py writes them.
+With symbolic sizes those values are known only for the traced call. Then padding must also come from a pad operator,
+and the indices of upsampling must be an integer division, as pre_grad/upsampling.py writes them.
 """
 
 from collections.abc import Sequence
@@ -45,7 +45,10 @@ def is_movement(node: Node) -> bool:
 
 
 def _constant(node: Node, symbols: list[Any]) -> Any:
-    """At the sizes that were traced, which it adds to `symbols`. None if it depends on a tensor of the caller's."""
+    """Evaluates an index tensor at the traced sizes, and appends the symbolic sizes that it uses to `symbols`.
+
+    Returns None unless the tensor is arithmetic on sizes and ranges alone.
+    """
     if isinstance(value(node), torch.SymInt):
         symbols.append(value(node))
         return value(node).node.hint
@@ -62,12 +65,12 @@ def _constant(node: Node, symbols: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class _Indexing:
-    """Of one spatial axis."""
+    """Describes how an indexing operator gathers along one spatial axis."""
 
-    sources: list[int]  # of each element, at the sizes that were traced
-    before: int  # the axis's length
+    sources: list[int]  # This is the input index of each output element, at the traced sizes.
+    before: int  # This is the axis's length in the input, as `after` is in the output.
     after: int
-    symbols: list[Any]  # that the sources depend on
+    symbols: list[Any]  # The sources depend on these symbolic sizes.
     index: Node
 
     @property
@@ -111,7 +114,7 @@ def _padding_behind(indices: Sequence[int], length: int) -> Padding | None:
 
 
 def read_padding(node: Node) -> dict[int, Padding] | None:
-    """Of each spatial axis that it lengthens."""
+    """Returns the padding of each spatial axis that the node lengthens, or None if a prologue cannot do the same."""
     if packet(node) is aten.constant_pad_nd and len(shape(node)) == 5:
         arguments = named_arguments(node)
         amounts = [*arguments["pad"], *[0] * 6]
@@ -160,7 +163,7 @@ def read_upsampling(node: Node) -> Triple | None:
 
 
 def read_cat(node: Node) -> tuple[int, list[Node]] | None:
-    """The axis and the parts, if it joins volumes along the channels or the depth."""
+    """Returns the axis and the inputs of a `cat` that joins volumes along the channels or the depth."""
     if packet(node) is not aten.cat or len(shape(node)) != 5:
         return None
     axis, parts = named_arguments(node)["dim"] % 5, named_arguments(node)["tensors"]

@@ -1,4 +1,4 @@
-"""Which values lie in memory whatever a kernel does, and which it could work out from one that does."""
+"""Finds which values are materialised in any case, and which ones a kernel could recompute from those."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ _READS_THROUGH_PROLOGUE = (aten.convolution, aten.convolution_backward)
 
 
 def _needs_memory(user: Node, reader: Node) -> bool:
-    """A convolution after `reader` may yet get a prologue. One before it was left to PyTorch."""
+    """Returns whether this user needs its input materialised.
+
+    Convolutions are fused in order. So one after `reader` may yet get a prologue, and one before it fell back.
+    """
     if is_reshape(user) or packet(user) in _VIEWS:
         return any(_needs_memory(other, reader) for other in user.users)
     if user is reader or packet(user) is aten.sym_size or (packet(user) in _READS_THROUGH_PROLOGUE and user > reader):
@@ -31,39 +34,42 @@ def _needs_memory(user: Node, reader: Node) -> bool:
 
 
 def is_materialized(node: Node, reader: Node) -> bool:
-    """Whether a value is written out, even if `reader` does not ask for it."""
+    """Returns whether a value is written to memory even if the convolution `reader` does not need it there."""
     if any(_needs_memory(user, reader) for user in node.users):
         return True
     if is_reshape(node) or packet(node) in _VIEWS:
         return is_materialized(node.all_input_nodes[0], reader)
     if not (inductor_can_fuse(node) or is_movement(node)):
         return True
-    # Such as a residual sum, which each user would otherwise work out from all its terms.
+    # A residual sum with several users is one example. Each user would otherwise recompute it from all its terms.
     return sum(map(is_tensor, node.users)) > 1 and sum(map(is_volume, node.all_input_nodes)) > 1
 
 
 def is_copy(node: Node) -> bool:
-    """Inductor too skips a cast between two values that it keeps in registers."""
+    """Returns whether the node is a float cast or a copy that keeps the shape.
+
+    A kernel may skip such a node, as Inductor skips a cast between two values that it keeps in registers.
+    """
     source = node.all_input_nodes[:1]
     return (is_cast(node) or is_reshape(node)) and is_float(source[0]) and same_shape(shape(source[0]), shape(node))
 
 
 def convolutions_after(node: Node) -> int:
-    """That could read a value through their prologues."""
+    """Counts the convolutions that read this value, directly or through data movement that a prologue can fuse."""
     passing = [user for user in node.users if is_movement(user) or is_copy(user)]
     return sum(packet(user) in _READS_THROUGH_PROLOGUE for user in node.users) + sum(map(convolutions_after, passing))
 
 
 @dataclass(frozen=True)
 class Cone:
-    """Values that depend on one volume, and otherwise on operands that are constant over it."""
+    """Holds a pointwise subgraph with one full-size input, the root. Its other operands do not vary in space."""
 
     root: Node
-    nodes: tuple[Node, ...]  # in the graph's order, without the root
+    nodes: tuple[Node, ...]  # These are in the graph's order, and leave out the root.
 
 
 def _volume_inputs(node: Node) -> set[Node]:
-    """Of a pointwise node whose other inputs a kernel can read. Empty for any other."""
+    """Returns the full-size inputs of a pointwise node, or an empty set if a kernel could not recompute the node."""
     variables = {other for other in node.all_input_nodes if read_constant(other) is None}
     volumes = set(filter(is_volume, variables))
     whole = all(same_shape(shape(volume), shape(node)) for volume in volumes)
@@ -72,7 +78,10 @@ def _volume_inputs(node: Node) -> set[Node]:
 
 
 def cone_of(top: Node, reader: Node, passes: Callable[[Node], object] = lambda _: False) -> Cone | None:
-    """How `top` follows from a float tensor in memory. `passes` admits a node that all of the cone goes through."""
+    """Returns the subgraph that computes `top` from one materialised float tensor, if there is one.
+
+    `passes` admits a node that is not pointwise, such as an upsampling, if every path from the root goes through it.
+    """
     frontier, nodes = {top}, list[Node]()
     while True:
         node, is_only = max(frontier), len(frontier) == 1

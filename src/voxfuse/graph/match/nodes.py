@@ -1,4 +1,4 @@
-"""Reading and writing FX nodes whose sizes may be symbolic."""
+"""Reads and builds FX nodes whose sizes may be symbolic."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -58,7 +58,7 @@ def padded_shape(node: Node, rank: int = 5) -> tuple[int, ...]:
 
 
 def same(a: int, b: int) -> bool:
-    """For every input that the graph may get."""
+    """Returns whether two sizes are equal for every input that the graph may get. It adds no guard."""
     return statically_known_true(a == b)
 
 
@@ -67,7 +67,7 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
 
 
 def has_strides(node: Node, strides: Sequence[int]) -> bool:
-    """An axis of length 1 may have any stride."""
+    """Returns whether the node has these strides. An axis of length 1 may have any stride."""
     return all(same(n, 1) or same(a, b) for n, a, b in zip(shape(node), value(node).stride(), strides, strict=True))
 
 
@@ -76,7 +76,7 @@ def all_ones(sizes: Iterable[int]) -> bool:
 
 
 def is_volume(node: Node) -> bool:
-    """Whether a value varies in space, where it meets a five-dimensional one."""
+    """Returns whether a tensor varies along a spatial axis once it is broadcast to five dimensions."""
     return is_tensor(node) and not all_ones(padded_shape(node)[2:])
 
 
@@ -85,7 +85,7 @@ def product(sizes: Iterable[int]) -> int:
 
 
 def hint(size: int | torch.SymInt) -> int:
-    """A size as it was in the call that was traced. Good for estimates only."""
+    """Returns a size as it was in the traced call. Later calls may differ, so it is good only for estimates."""
     if isinstance(size, int):
         return size
     return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
@@ -108,12 +108,12 @@ def layout_hint(node: Node, axes_after: int = 0) -> Layout:
 
 
 def packet(node: Node) -> Any:
-    """The operator without its overload."""
+    """Returns the node's operator without its overload, such as `aten.add` for `aten.add.Tensor`."""
     return getattr(node.target, "overloadpacket", node.target) if node.op == "call_function" else None
 
 
 def reads_strides(graph: Graph) -> bool:
-    """Whether what the graph computes depends on the strides of a value, which rewrites do not keep."""
+    """Returns whether the graph's results depend on the strides of a value, which our rewrites do not preserve."""
     readers = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.resize)
     return any(packet(node) in readers or node.target is aten.view.dtype for node in graph.nodes)
 
@@ -125,14 +125,14 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 
 def title(node: Node) -> str:
-    """The operator as the user knows it, before decomposition."""
+    """Returns the operator's name as the user knows it, from before decomposition."""
     target = node.meta.get("original_aten") or node.target
     name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
     return name.strip("_").removeprefix("native_").removesuffix("_functional").removesuffix("_with_indices")
 
 
 def refresh(node: Node, fake_mode: Any) -> None:
-    """Works out a node's fake value from those of its inputs."""
+    """Recomputes a node's fake value from those of its inputs."""
     with fake_mode, enable_python_dispatcher():
         node.meta["val"] = node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))  # type: ignore[operator]
 
@@ -151,7 +151,7 @@ def replace(node: Node, replacement: Node) -> None:
 
 
 class Builder:
-    """Inserts nodes on behalf of a tensor's node, by default just before it, and gives each its fake value."""
+    """Inserts nodes, by default just before `origin`. Each gets a fake value, and the source location of `origin`."""
 
     def __init__(self, origin: Node, before: Node | None = None) -> None:
         self._origin, self._before, self._graph = origin, before or origin, origin.graph

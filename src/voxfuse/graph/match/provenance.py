@@ -1,4 +1,4 @@
-"""Which values of a graph still have one element for each output position of a convolution."""
+"""Tracks which values of a graph still have one element for each output position of a convolution."""
 
 from torch.fx import Node
 
@@ -9,7 +9,7 @@ from voxfuse.graph.match.nodes import is_tensor, same, same_shape, shape
 
 
 def lies_on(node: Node, conv: ConvNode) -> bool:
-    """Whether a value has the convolution's shape, with all its channels or with one."""
+    """Returns whether a value has the convolution's shape, with all its channels or with one."""
     ours, theirs = shape(node), shape(conv.node)
     positions = len(ours) == 5 and same_shape(ours[:1] + ours[2:], theirs[:1] + theirs[2:])
     return positions and (same(ours[1], theirs[1]) or same(ours[1], 1))
@@ -23,13 +23,13 @@ def reduces_channels(node: Node) -> bool:
 
 
 class Provenance:
-    """Learns the nodes in the graph's order."""
+    """Maps each value to the convolution that it derives from. Call `learn` on the nodes in the graph's order."""
 
     def __init__(self, settings: CompileSettings) -> None:
         self.settings = settings
-        self.convs: dict[Node, ConvNode] = {}  # for each value that follows a convolution, the nearest one
-        self.late: set[Node] = set()  # values that need a statistic of their own convolution
-        self._bits: dict[Node, int] = {}  # one for each convolution
+        self.convs: dict[Node, ConvNode] = {}  # This holds the nearest convolution before each value.
+        self.late: set[Node] = set()  # These values need a statistic of their own convolution's output.
+        self._bits: dict[Node, int] = {}  # Each convolution has one bit in the masks of `_ancestry`.
         self._ancestry: dict[Node, int] = {}
 
     def __contains__(self, node: object) -> bool:

@@ -1,1 +1,1 @@
-"""Passes that steer the layouts and kernels that Inductor generates around ours."""
+"""These passes steer the layouts and kernels that Inductor generates around ours."""

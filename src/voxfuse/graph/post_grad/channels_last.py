@@ -56,7 +56,10 @@ def _has_many_channels(node: Node) -> bool:
 
 
 def _can_refresh(node: Node) -> bool:
-    """Not a subgraph, nor a size that depends on the data, which would get a new name."""
+    """Returns whether the node's fake value can be recomputed.
+
+    That of a subgraph cannot, nor one with a data-dependent size, which would get a new symbol.
+    """
     is_operator = isinstance(node.target, OpOverload) or node.target is operator.getitem
     return is_operator and not node.meta.get("unbacked_bindings")
 
@@ -76,7 +79,7 @@ def _keeps_axes(node: Node) -> bool:
 
 
 def _convert(node: Node, visible: list[int], kept: set[Node]) -> Node:
-    """Every user takes the copy, so that Inductor writes only the copy."""
+    """Inserts a channels-last copy and moves the node's users to it, so that Inductor writes only the copy."""
     output, results = node.graph.output_node(), results_of(node.graph)
     copy = Builder(node)(aten.clone.default, node, memory_format=torch.channels_last_3d)
     node.append(copy)
@@ -86,7 +89,7 @@ def _convert(node: Node, visible: list[int], kept: set[Node]) -> Node:
 
 
 def prefer_channels_last(graph: Graph) -> None:
-    """Leaves alone what comes before the first convolution and after the last. Results keep their strides."""
+    """Changes only the tensors between the first convolution and the last. The graph's results keep their strides."""
     if any(map(_is_convolution, graph.nodes)) and not reads_strides(graph):
         with returned_views_kept(graph) as kept:
             _propagate(graph, kept)

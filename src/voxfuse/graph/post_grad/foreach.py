@@ -23,7 +23,7 @@ def _is_small(node: Node) -> bool:
 
 
 def _together(values: list[Node], before: Node, sources: set[Node]) -> None:
-    """Inductor works out the operands of a foreach operator in its one kernel."""
+    """Passes the values through a foreach multiplication by 1, so that Inductor computes them all in one kernel."""
     build = Builder(values[0], before)
     batch = build(aten._foreach_mul.Scalar, values, 1)
     for index, node in enumerate(values):
@@ -32,7 +32,7 @@ def _together(values: list[Node], before: Node, sources: set[Node]) -> None:
 
 
 def _batch_first_values(graph: Graph) -> None:
-    """Those that need only the graph's inputs, and would be written to memory."""
+    """Batches the small values that depend only on the graph's inputs, and that would be materialised anyway."""
     early, values = set(graph.find_nodes(op="placeholder")), dict[Node, None]()
     for node in graph.nodes:
         is_elementwise = read_pointwise(node) or is_reshape(node) or node.target is aten.expand.default
@@ -55,7 +55,7 @@ def _batch_first_values(graph: Graph) -> None:
 
 
 def _batch_last_values(graph: Graph) -> None:
-    """Those that nothing but the caller reads."""
+    """Batches the small results that nothing in the graph reads."""
     output = graph.output_node()
     late = {output}
     for node in reversed(graph.nodes):

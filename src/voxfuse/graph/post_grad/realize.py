@@ -37,7 +37,7 @@ def _is_volume(node: Node) -> bool:
 
 
 def _is_recomputed(node: Node) -> bool:
-    """As opposed to read as it is, or through a cast."""
+    """Returns whether Inductor would compute the value inside each user, and not just load it or cast it."""
     if is_reshape(node) or packet(node) in (aten.expand, prims.convert_element_type):
         return _is_recomputed(node.all_input_nodes[0])
     return node.op == "call_function" and inductor_can_fuse(node)
@@ -52,7 +52,7 @@ def _pool_of_slices(build: Builder, pool: Pool, size: Sequence[int], dtype: torc
 
 
 def unroll_pools(graph: Graph) -> None:
-    """Inductor writes out a pool's input. Small windows that do not overlap can work it out as they go."""
+    """Rewrites a small pool as pointwise operators on slices, since Inductor would materialise a pool's input."""
     for node in list(graph.nodes):
         pool = node.op == "call_function" and read_pool(node)
         if (
@@ -68,7 +68,7 @@ def mark_stored_values(graph: Graph) -> None:
     stored = []
     for node in graph.nodes:
         if node.target in (*CONVOLUTIONS, ops.run_region, ops.fused_weight_gradient):
-            # Other users then read these, where they would work them out again.
+            # Other users then read these, where they would otherwise recompute them.
             stored += [other for other in node.all_input_nodes if _is_volume(other)]
         elif _is_volume(node) and read_pointwise(node):
             stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
@@ -80,7 +80,10 @@ def mark_stored_values(graph: Graph) -> None:
 
 
 def compute_compared_values_once(graph: Graph) -> None:
-    """Inductor would compute a value again for each user, and skip its rounding to 16 bits for some of them."""
+    """Makes all the users of a compared value see the same bits.
+
+    Inductor would recompute the value for each user, and skip its rounding to 16 bits for some of them.
+    """
     for node in graph.nodes:
         if is_compared(node) and node.op == "call_function" and is_tensor(node):
             node.meta[ROUND_AS_EAGER] = True

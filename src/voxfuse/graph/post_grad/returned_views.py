@@ -17,7 +17,7 @@ from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, has_strides,
 
 @contextmanager
 def returned_views_kept(graph: Graph) -> Iterator[set[Node]]:
-    """The block may change the strides of any node but those that this yields, which lead from a base to the caller."""
+    """Yields the nodes that lead from a base tensor to a returned view. The block may restride any other node."""
     output, copies, bases = graph.output_node(), dict[Node, Node](), dict[Node, Tensor]()
 
     def own_copy(node: Node) -> Node:

@@ -1,1 +1,1 @@
-"""Passes that run before the forward and backward graphs are split, and so shape both."""
+"""These passes run before the forward and backward graphs are split, and so shape both."""

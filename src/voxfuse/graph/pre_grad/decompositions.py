@@ -1,7 +1,7 @@
-"""The decompositions that graphs are traced with: Inductor's, but for GroupNorm and InstanceNorm.
+"""Graphs are traced with Inductor's decompositions, except for GroupNorm and InstanceNorm.
 
-PyTorch's merge the channels with another axis, which no channels-last tensor can do in place. These reduce each
-volume where it lies, and leave the groups to arithmetic on the small result.
+PyTorch's versions merge the channels with another axis, which copies a channels-last tensor. Ours reduce each channel
+over its spatial axes in any layout, and then combine the small results into groups.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _scaled(per_channel: Tensor, weight: Tensor | None) -> Tensor:
 def _group_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, _: int, channels: int, __: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean is not folded into the shift, where it would cancel."""
+    """Subtracts the mean before it scales. Folding the mean into the bias would lose digits to cancellation."""
     volumes = _volumes(input)
     variances, means = (_by_group(moment, groups) for moment in torch.var_mean(volumes, VOLUME, correction=0))
     mean = means.mean(2)

@@ -1,4 +1,4 @@
-"""Passes for the frame caches of causal video models, which decode a few frames in each call.
+"""These passes handle the frame caches of causal video models, which decode a few frames in each call.
 
 Each layer keeps its last input frames in a list. The next call joins them to its own, and pads by what is missing.
 """
@@ -32,7 +32,7 @@ def fix_cache_lengths(graph: Graph) -> None:
 
 
 def _users(node: Node) -> list[Node]:
-    """Returns the users that need more of a tensor than its size. Comparing it with a text leaves a dead node."""
+    """Returns the users that need more of a tensor than its size. Comparing it with a string leaves a dead node."""
     needed = [user for user in node.users if user.users or user.op == "output"]
     return [user for user in needed if user.target not in ("size", aten.sym_size.int)]
 
@@ -43,8 +43,9 @@ def _is_only_joined(node: Node) -> bool:
 
 
 def keep_caches_channels_last(graph: Graph) -> None:
-    """In PyTorch's strides, each cached frame would be transposed when it is stored, and again when it is read.
+    """Stores the frames of a cache channels-last.
 
+    In PyTorch's strides, each cached frame would be transposed when it is stored, and again when it is read.
     A list counts as a cache only if the graph reads volumes from it, only joins them to others, and stores new copies.
     """
     if not dynamo.is_whole_trace(graph):

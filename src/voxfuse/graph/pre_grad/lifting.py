@@ -45,7 +45,10 @@ def _is_low_convolution(node: Node) -> bool:
 
 
 def _only_changes_rank(node: Node) -> bool:
-    """A 1D pool, for one, is a 2D pool between two such views."""
+    """Returns whether the node is a view that only adds or drops the axes of length 1 that lifting adds.
+
+    PyTorch decomposes a 1D pool, for example, into a 2D pool between two such views.
+    """
     if not is_reshape(node) or packet(node) is aten.clone:
         return False
     if {_rank(node), _rank(node.args[0])} not in ({3}, {4}, {3, 4}, {3, 5}, {4, 5}):
@@ -101,7 +104,7 @@ class _Lifter:
         self._volumes: dict[Node, Node] = {}  # For a node of lower rank, this holds the same tensor in five dimensions.
 
     def _volume(self, node: Node, rank: int, build: Builder) -> Node:
-        """Returns an operand of an operator of this rank. If it has only spatial axes, it broadcasts as it is."""
+        """Lifts an operand of an operator of this rank. One that has only spatial axes broadcasts as it is."""
         if _rank(node) == 5 or _rank(node) <= rank - 2:
             return node
         if _rank(node) < rank:

@@ -1,4 +1,7 @@
-"""Rewrites of Dynamo's graph. They shape the backward graph too, and see operators that autograd takes apart."""
+"""Rewrites the norms that take each channel of each sample by itself, such as InstanceNorm.
+
+This runs on Dynamo's graph, where a norm is still one call, and so it shapes the backward graph too.
+"""
 
 import operator
 from inspect import signature
@@ -17,7 +20,7 @@ _CONVOLUTIONS = (*FUNCTIONS, ops.convolve)
 
 
 def _cast(graph: Graph, node: Node, dtype: torch.dtype, layout: torch.memory_format | None = None) -> Node:
-    """AOTAutograd would not cache a graph that calls a method on a node which Dynamo did not make."""
+    """Casts with an ATen operator. AOTAutograd does not cache a graph that calls a method on a node that we made."""
     return graph.call_function(torch.ops.aten.to.dtype, (node, dtype), {"memory_format": layout})
 
 
@@ -41,7 +44,10 @@ def _per_volume_arguments(node: Node) -> dict[str, Any] | None:
 
 
 def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node | None:
-    """The norm subtracts it again. Returns the norm's weight plus 0 * bias, which keeps its gradient and any NaN."""
+    """Drops the bias of the convolution before a norm, since subtracting the mean cancels it.
+
+    Returns the norm's weight plus 0 * bias, so that the bias still gets a gradient and a NaN in it still spreads.
+    """
     is_alone = convolution.target in _CONVOLUTIONS and len(convolution.users) == 1
     if not is_alone or len(convolution.args) < 3 or not isinstance(bias := convolution.args[2], Node):
         return weight
@@ -60,7 +66,7 @@ def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node |
 
 
 def rewrite_per_volume_norms(graph: Graph) -> None:
-    """Each becomes a group norm, whose decomposition keeps the layout."""
+    """Turns each such norm into a group norm with one channel in a group, whose decomposition keeps the layout."""
     for node in list(graph.nodes):
         if not (arguments := _per_volume_arguments(node)):
             continue

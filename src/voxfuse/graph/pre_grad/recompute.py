@@ -10,7 +10,7 @@ from voxfuse.graph.match.convolution import read_conv_node
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
 from voxfuse.graph.match.materialization import is_copy
 
-# A convolution's input is recomputed, where that is cheap and saves memory.
+# This lets the partitioner recompute a convolution's input, where that is cheap and saves memory.
 PARTITIONING = {"ban_recompute_materialized_backward": False}
 
 
@@ -25,13 +25,19 @@ def _recompute(node: Node) -> None:
 
 
 def save_pieces_of_inputs(joint_graph: Graph) -> None:
-    """PyTorch would save a convolution's input after any `cat` or padding, which a prologue need never write."""
+    """Saves a convolution's input for the backward pass as it was before any `cat`, padding or upsampling.
+
+    PyTorch would save their result, which a prologue never needs to materialise.
+    """
     for conv in filter(None, map(read_conv_node, joint_graph.nodes)):
         _recompute(conv.input)
 
 
 def save_compared_values(joint_graph: Graph) -> None:
-    """The backward pass may not recompute a value in which it looks for a tie, as the gradient of a maximum does."""
+    """Saves each value in which the backward pass looks for a tie, as the gradient of a maximum does.
+
+    A recomputed value could round differently, and the tie would be lost.
+    """
     meetings, compared = find_ties(joint_graph)
 
     def save(node: Node) -> None:

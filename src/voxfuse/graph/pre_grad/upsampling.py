@@ -29,7 +29,7 @@ def _along(axis: int, like: Tensor, length: int) -> Tensor:
 
 
 class _Repeat(torch.autograd.Function):
-    """Nearest upsampling by whole factors."""
+    """Upsamples to the nearest neighbour by whole factors."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, factors: Sequence[int]) -> Tensor:
@@ -49,7 +49,10 @@ class _Repeat(torch.autograd.Function):
 
 
 def _gathered(gradient: Tensor, axis: int, length: int, pitch: float, taps: int, align_corners: bool) -> Tensor:
-    """Output o lies at (o + shift) * pitch - shift in the input, and takes from the two elements beside that."""
+    """Computes the gradient of linear upsampling along one axis, by gathering from the outputs that each input reaches.
+
+    Output o lies at (o + shift) * pitch - shift in the input, and blends the two elements beside that position.
+    """
     shift, outputs, index = 0.0 if align_corners else 0.5, gradient.shape[axis], _along(axis, gradient, length)
     first, total = torch.floor((index - 1 + shift) / pitch - shift).long() + 1, torch.zeros((), device=gradient.device)
     for tap in range(taps):
@@ -68,7 +71,7 @@ def _spans(before: Sequence[int], after: Sequence[int], factors: Any, align_corn
 
 
 def _blended(input: Tensor, factors: Sequence[int], indices: Sequence[Tensor] = ()) -> Tensor:
-    """Linear upsampling by whole factors. Triton reads neighbouring channels as one vector if no index was a float."""
+    """Upsamples linearly by whole factors. Indices stay integers, or Triton would not vectorise the loads."""
     if not factors:
         return aten._unsafe_index(input, [None, None, *indices]).float()  # type: ignore[no-any-return]
     axis, (factor, *others) = 2 + len(indices), factors
@@ -76,7 +79,7 @@ def _blended(input: Tensor, factors: Sequence[int], indices: Sequence[Tensor] = 
     output = output.int() if 2 * factor * input.numel() < 2**31 else output  # It saves most of the instructions.
     if factor == 1:
         return _blended(input, others, [*indices, output])
-    # It counts in halves of the outputs' pitch. Inductor would take seconds to analyse a clamp in place of `where`.
+    # Positions count half output elements. Inductor would take seconds to analyse a clamp in place of `where`.
     position = torch.where(2 * output + 1 < factor, 0, 2 * output + 1 - factor)
     lower = position.div(2 * factor, rounding_mode="trunc")
     upper = (lower + 1).clamp(max=input.shape[axis] - 1)
@@ -85,7 +88,7 @@ def _blended(input: Tensor, factors: Sequence[int], indices: Sequence[Tensor] = 
 
 
 class _Linear(torch.autograd.Function):
-    """`taps` holds for each axis the most outputs that one input reaches."""
+    """Upsamples linearly, with a gradient that gathers. `taps` holds, per axis, the most outputs of one input."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, size: Any, factors: Any, aligned: bool, recomputed: bool, taps: Any) -> Tensor:

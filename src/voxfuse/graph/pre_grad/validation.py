@@ -36,7 +36,10 @@ def _ask_pytorch(function: Any, args: Any, kwargs: Any) -> None:
 
 
 def check_devices(graph: Graph) -> None:
-    """This comes first, since autograd fails an assertion of its own as it traces a convolution across devices."""
+    """Raises PyTorch's error for a convolution whose tensors are on different devices.
+
+    This pass comes first, since autograd fails an assertion of its own when it traces such a call.
+    """
     for node in graph.nodes:
         if node.target in FUNCTIONS:
             args, kwargs = tree_map_only(Node, example, (tuple(node.args), dict(node.kwargs)))
