@@ -7,10 +7,14 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import voxfuse
+from voxfuse.api.entry import NoGraph
 from voxfuse.cli import app
+from voxfuse.graph.pipeline import PASSES, Target
 from voxfuse.graph.simplify.driver import RULES
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src/voxfuse"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -18,9 +22,21 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
+def run_examples(page):
+    exec("\n".join(blocks(page, "python")), names := {"__name__": __name__})
+    return names
+
+
 def test_quick_start(launches):
-    exec("\n".join(blocks("quick-start.md", "python")), {"__name__": __name__})
+    seen = run_examples("quick-start.md")["seen"]
     assert launches
+    assert blocks("quick-start.md", "text") == [f"{seen}\n"]
+
+
+@pytest.mark.parametrize("page", ["api.md", "troubleshooting.md"])
+def test_examples_of_watch(page):
+    seen = run_examples(page)["seen"]
+    assert seen.fused + seen.pytorch
 
 
 @pytest.mark.parametrize(("index", "package"), [(1, "dynamic_network_architectures"), (2, "monai"), (3, "diffusers")])
@@ -51,3 +67,28 @@ def test_links(page):
 def test_every_rule_is_listed():
     page = (ROOT / "docs/fusion.md").read_text()
     assert all(f"| {rule.__name__.replace('_', ' ')} |" in page for rule in RULES)
+
+
+def test_the_passes_are_listed_in_order():
+    section = (ROOT / "docs/architecture.md").read_text().split("## Graph passes")[1].split("\n## ")[0]
+    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+    listed = [(name, bool(star)) for name, star in re.findall(r"`(\w+)`(\\\*)?", rows)]
+    assert listed == [(each.run.__name__, Target.EXPORT in each.targets) for each in PASSES]
+
+
+def test_every_public_name_and_variable_is_listed():
+    page, source = (ROOT / "docs/api.md").read_text(), "".join(file.read_text() for file in PACKAGE.rglob("*.py"))
+    names = [f"voxfuse.{name}" for name in voxfuse.__all__] + voxfuse.nn.__all__ + voxfuse.functional.__all__
+    variables = re.findall(r'environ.get\("(VOXFUSE_\w+)"', source)
+    assert not [name for name in names + variables if f"`{name}" not in page]
+
+
+def test_every_reason_for_the_eager_tier_has_advice():
+    quoted = re.findall(r"^\| `(.+?)`", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert not [reason for reason in NoGraph if not any(words in reason.value for words in quoted)]
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "fusion.md"])
+def test_paths_exist(page):
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", (ROOT / "docs" / page).read_text())
+    assert not [path for path in paths if not ((PACKAGE / path).exists() or (ROOT / path).exists())]
