@@ -66,6 +66,19 @@ def test_pytorch_takes_the_first_call_while_the_kernels_compile(launches, monkey
     assert len(launches) == 2
 
 
+@pytest.mark.gpu
+def test_at_a_new_size_an_earlier_kernel_runs_while_a_better_one_compiles(launches, monkeypatch, tmp_path):
+    monkeypatch.setenv("VOXFUSE_CACHE_DIR", str(tmp_path))
+    layer = voxfuse.nn.Conv3d(24, 40, 3, padding=1).cuda()
+    exact = nn.Conv3d(24, 40, 3, padding=1).cuda().double()
+    exact.load_state_dict(layer.state_dict())
+    for size in [(64, 64, 8), (4, 128, 256), (4, 128, 256)]:
+        with voxfuse.strict(), torch.no_grad():
+            x = volume("cuda", 2, 24, *size)
+            assert relative_error(layer(x), exact(x.double())) < 2e-3
+    assert launches[0].source == launches[1].source != launches[2].source
+
+
 def test_without_triton_the_eager_tier_takes_over_with_one_warning(launches, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(voxfuse.api, "find_spec", lambda name: None)

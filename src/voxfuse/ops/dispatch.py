@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from voxfuse.ir.problem import Problem, RegionProblem
 from voxfuse.ops.loader import LoadedProgram, program_of
 from voxfuse.ops.plans import LayerPlans
 from voxfuse.ops.tuning import Tuner, timer_for
-from voxfuse.planner.plan import Plan, read_config
+from voxfuse.planner.plan import read_config
 from voxfuse.runtime.nvrtc import start_compiling
 
 # A policy is a sum of these flags. It is an argument of the operators, so that a backward pass follows it too.
@@ -59,16 +58,22 @@ class Dispatch:
         if may_defer and isinstance(timer, Tuner) and timer.start_compiling(problem):
             self.fallback = COMPILING
             return
-        plan = timer.best_plan(problem) if isinstance(timer, Tuner) else self._estimated_plan()
+        plans = self._layer_plans()
+        plan = timer.best_plan(problem) if isinstance(timer, Tuner) else plans.choose(problem, gpu, is_deterministic())
         self.fallback = timer.fallback_reason(problem, plan.schedule.seconds) if may_fall_back else None
         if may_defer and not self.fallback and start_compiling(program_of(problem, plan).source, gpu.architecture):
             self.fallback = COMPILING
             return
+        # At a new size an earlier kernel takes the first call, so that the layers' new kernels compile side by side.
+        may_stand_in = not (self.fallback or self._program or is_deterministic()) and self._device.type == "cuda"
+        earlier = plans.stand_in(problem, gpu, plan) if may_stand_in else None
+        if earlier and start_compiling(program_of(problem, plan).source, gpu.architecture):
+            self._program = LoadedProgram(problem, earlier, self._device, self._weight)
+            return
         self._program = None if self.fallback else LoadedProgram(problem, plan, self._device, self._weight)
         self._is_decided = True
 
-    def _estimated_plan(self) -> Plan[Any]:
+    def _layer_plans(self) -> LayerPlans:
         problem, gpu = self._problem, gpu_of(self._device)
         layer = problem.region if isinstance(problem, RegionProblem) else (problem.convolution, problem.input.prologue)
-        plans = _layer_plans((layer, problem.input.dtype, problem.tf32_parts, gpu), self._plan_text)
-        return plans.choose(problem, gpu, is_deterministic())
+        return _layer_plans((layer, problem.input.dtype, problem.tf32_parts, gpu), self._plan_text)

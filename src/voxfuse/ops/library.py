@@ -37,7 +37,6 @@ from voxfuse.ops.call_cache import (
     layout_of,
 )
 from voxfuse.ops.dispatch import COMPILING, FORCED, UNTUNED, Dispatch
-from voxfuse.ops.loader import LoadedProgram
 
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
@@ -80,16 +79,14 @@ def _blueprints(problem: RegionProblem) -> list[Blueprint]:
 @cached_by_layout
 def _prepared_region(
     text: str, plan: str, size: tuple[int, ...], settings: LaunchSettings, inputs: int, *tensors: Signature
-) -> tuple[LoadedProgram, list[Blueprint]]:
+) -> tuple[Dispatch, list[Blueprint]]:
     region, layouts, device = read_region(text), list(map(layout_of, tensors)), tensors[0][3]
     _require_one_kind(tensors[0], tensors[inputs])
     weight, *operands = layouts[inputs:]
     problem = RegionProblem(
         region, Layout.joined(region.prologue, layouts[:inputs]), tuple(operands), triple(size), settings.allow_tf32
     )
-    program = Dispatch(problem, weight, device, FORCED, plan).program()
-    assert program
-    return program, _blueprints(problem)
+    return Dispatch(problem, weight, device, FORCED, plan), _blueprints(problem)
 
 
 def _fake_region(
@@ -110,7 +107,9 @@ def _run_region(
     if not inputs[0].shape[0]:
         return _fake_region(text, inputs, weight, operands, size, plan)
     arguments = text, plan, tuple(size), LaunchSettings.current(), len(inputs)
-    program, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))
+    dispatch, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))
+    program = dispatch.program()
+    assert program
     outputs = [program.allocate(*blueprint) for blueprint in blueprints]
     program(inputs, weight, operands, outputs)
     return outputs

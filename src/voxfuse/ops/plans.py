@@ -79,6 +79,13 @@ class LayerPlans:
             self._kernels.add(plan.kernel)
             return plan
 
+    def stand_in(self, problem: Problem, gpu: Gpu, chosen: Plan[Any]) -> Plan[Any] | None:
+        """Returns the best plan with an earlier kernel of this layer, which can run while the chosen one compiles."""
+        with self._lock:
+            plans = [plan for config in self._configs if (plan := plan_with(problem, gpu, config))]
+            earlier = [plan for plan in plans if plan.kernel in self._kernels and plan.kernel != chosen.kernel]
+            return min(earlier, key=lambda plan: plan.schedule.seconds, default=None)
+
     def _searched(self, problem: Problem, gpu: Gpu) -> Plan[Any]:
         plan = best_plan(problem, gpu)
         self._efficiency = max(self._efficiency, plan.config.efficiency)

@@ -70,6 +70,14 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
             replace(cast, Builder(cast)(ops.convert_weight, result, value(cast).dtype, False))
 
 
+def _as_image(build: Builder, volume: Node) -> Node:
+    """A view of channels-last axes gives a batch of one a small stride, and PyTorch would then copy the tensor."""
+    if value(volume).is_contiguous() or not is_channels_last(volume):
+        return build(aten.squeeze.dim, volume, 2)
+    pixels = build(aten.squeeze.dim, build(aten.permute.default, volume, list(CHANNELS_LAST)), 1)
+    return build(aten.permute.default, pixels, [0, 3, 1, 2])
+
+
 def lower_fallbacks(graph: Graph) -> None:
     """Turns each lifted convolution that falls back into a 2D one, for which PyTorch has better kernels than for 3D."""
     for node in [node for node in graph.nodes if node.target in CONVOLUTIONS and node.meta.get(RANK, 3) < 3]:
@@ -78,7 +86,7 @@ def lower_fallbacks(graph: Graph) -> None:
             if name in SPATIAL_ARGUMENTS:
                 arguments[name] = list(argument)[1:]
             elif is_tensor(argument) and value(argument).dim() == 5:
-                arguments[name] = build(aten.squeeze.dim, argument, 2)
+                arguments[name] = _as_image(build, argument)
         call = build(node.target, *arguments.values())
         for old in [node] if is_tensor(node) else list(node.users):
             new = call if old is node else build(operator.getitem, call, old.args[1])
