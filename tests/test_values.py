@@ -45,6 +45,22 @@ def test_nan_and_infinity_pass_through_stages(device, launches, after):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize(
+    ("activation", "operation"),
+    [(nn.GELU(), "OnePlusErf"), (nn.GELU("tanh"), "OnePlusTanh"), (nn.Mish(), "TanhOfSoftplus")],
+    ids=["gelu", "gelu-tanh", "mish"],
+)
+def test_an_activation_that_is_one_operation_keeps_float32_accuracy(device, launches, activation, operation):
+    extremes = torch.tensor([0, 1e-30, 1e-8, 19.9, 20.1, 45, 89, 1e4, 1e12, nan])
+    x = torch.cat([torch.linspace(-12, 12, 4075), extremes, -extremes, torch.tensor([inf])]).view(1, 1, 4, 32, 32)
+    with torch.no_grad():
+        ours = voxfuse.optimize(nn.Sequential(identity(1), activation).to(device))(x.to(device)).cpu()
+    exact, is_finite = activation(x.double()), x.isfinite()
+    assert ((ours - exact).abs() <= 3e-7 * x.abs())[is_finite].all()
+    assert not ours[~is_finite].isfinite().any()
+    assert [operation in program.source for program in launches] == [True]
+
+
 def test_the_first_of_tied_maxima_gets_the_gradient(device, launches, full_float32):
     model = nn.Sequential(identity(2), nn.MaxPool3d(2)).to(device)
     assert_matches_float64(model, [torch.randint(2, (2, 2, 4, 4, 6), device=device).float()])

@@ -37,6 +37,7 @@ from voxfuse.graph.match.nodes import (
     shape,
     value,
 )
+from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import CHANNELS_LAST, WHOLE_DEPTH, Expr, Output, Region, as_text
 from voxfuse.planner.plan import Plan
@@ -69,8 +70,11 @@ class Lowering:
         with_variance = {self._index_of(r.source) for r in reductions.values() if r and r.kind == "Variance"}
         for node, source in group.reduced.items():
             self._results[node] = self._reduced_output(node, source, self._index_of(source) in with_variance)
+        exprs, numbers = with_idioms(self._exprs, [output.expr for output, _ in self._results.values()])
+        for number, (node, (output, moment)) in zip(numbers, list(self._results.items()), strict=True):
+            self._results[node] = changed(output, expr=number), moment
         outputs = tuple(dict.fromkeys(output for output, _ in self._results.values()))
-        self.region = Region(candidate.convolution, tuple(self._exprs), outputs, candidate.prologue)
+        self.region = Region(candidate.convolution, exprs, outputs, candidate.prologue)
 
     def _add(self, expr: Expr) -> int:
         if expr.operation in ("operand", "constant") or expr not in self._exprs:

@@ -23,6 +23,7 @@ from voxfuse.graph.match.nodes import (
     title,
     value,
 )
+from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Expr, Piece, Prologue, triple
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
@@ -124,7 +125,7 @@ def _exprs_of(cone: Cone) -> tuple[tuple[Expr, ...], list[Node]]:
         else:
             exprs.append(Expr(call.operation, tuple(map(number_of, call.arguments))))
             numbers[node] = len(exprs) - 1
-    return tuple(exprs), operands
+    return with_idioms(exprs, [len(exprs) - 1])[0], operands
 
 
 class _Walk:

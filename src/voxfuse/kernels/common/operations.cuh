@@ -14,6 +14,22 @@ VF_DEVICE float round_to(float value) {
 
 VF_DEVICE float exponential(float value) { return flushing_exp2(value * 1.4426950408889634f); }
 
+// The polynomial is a minimax fit to log2(erfc(t)) / t that falls for every t. The result is within 2e-7 of the exact
+// one, which is as near as a float32 sum of 1 and erf comes.
+VF_DEVICE float one_plus_erf(float value) {
+  const float t = fabsf(value);
+  const float high = ((-2.35732476e-5f * t + 2.73181254e-4f) * t - 9.60596812e-4f) * t - 1.57956837e-3f;
+  const float all = (((high * t + 2.88970484e-2f) * t - 0.148743841f) * t - 0.91836821f) * t - 1.62791143f;
+  const float tail = flushing_exp2(all * t);
+  return value < 0 ? tail : 2 - tail;
+}
+
+// This is tanh(log(1 + e)) for e = exp(value). From 20 on it rounds to 1, and further on the square would overflow.
+VF_DEVICE float tanh_of_softplus(float value) {
+  const float e = exponential(min_keeping_nan(value, 20)), numerator = e * (e + 2);
+  return numerator * flushing_reciprocal(numerator + 2);
+}
+
 #define VF_OPERATION(Name, parameters, result)                    \
   struct Name {                                                   \
     static VF_DEVICE float apply parameters { return result; }    \
@@ -40,6 +56,9 @@ VF_OPERATION(Log1p, (float a), log1pf(a))
 VF_OPERATION(Erf, (float a), erff(a))
 VF_OPERATION(Tanh, (float a), tanhf(a))
 VF_OPERATION(Sigmoid, (float a), flushing_reciprocal(1 + exponential(-a)))
+VF_OPERATION(OnePlusErf, (float a), one_plus_erf(a))
+VF_OPERATION(OnePlusTanh, (float a), 2 * flushing_reciprocal(1 + exponential(-2 * a)))
+VF_OPERATION(TanhOfSoftplus, (float a), tanh_of_softplus(a))
 VF_OPERATION(Relu, (float a), max_keeping_nan(a, 0))
 VF_OPERATION(Equal, (float a, float b), a == b)
 VF_OPERATION(NotEqual, (float a, float b), a != b)
