@@ -10,6 +10,7 @@ from torch import nn
 
 import voxfuse
 from voxfuse.bench.problems import Apply
+from voxfuse.graph.simplify import pooled_filters
 from voxfuse.graph.simplify.driver import RULES
 from voxfuse.testing.accuracy import randomise
 
@@ -35,6 +36,15 @@ def mean_before_convolution(random):
             return [layer, Apply(lambda t: t.mean(axes))], size  # noqa: B023
 
 
+def pool_the_filter(random):
+    stride, kernel = [random.randint(1, 2) for _ in range(3)], [random.randint(2, 4) for _ in range(3)]
+    padding, is_transposed = [random.randint(0, 1) for _ in range(3)], random.random() < 0.6
+    extra = {"output_padding": [random.randrange(s) for s in stride]} if is_transposed else {}
+    layer = (nn.ConvTranspose3d if is_transposed else nn.Conv3d)(3, 8, kernel, stride, padding, **extra)
+    between = [Apply(lambda t, s: 1 - t * s, (8, 1, 1, 1))] * random.randint(0, 1)
+    return [layer, *between, nn.AvgPool3d([random.choice([2, 4]), 2, 2])], [random.randint(11, 14) for _ in range(3)]
+
+
 def pools(random):
     pool = random.choice([nn.MaxPool3d, nn.AvgPool3d])
     return [pool([random.randint(1, 2), 2, random.randint(1, 2)]) for _ in range(2)]
@@ -57,6 +67,7 @@ CASES = {
         size(r),
     ),
     "mean before convolution": mean_before_convolution,
+    "pool the filter": pool_the_filter,
     "fold scales": lambda r: ([small(r, 5), nn.BatchNorm3d(5).eval()], size(r)),
     "cancel the bias": lambda r: (
         [small(r, 5), r.choice([nn.InstanceNorm3d(5, affine=r.random() < 0.5), nn.GroupNorm(5, 5)])],
@@ -73,7 +84,8 @@ def test_every_rule_has_a_case():
 
 @pytest.mark.parametrize("rule", CASES)
 @seeds(on_emulator=2, on_gpu=4)
-def test_rule(device, seed, launches, full_float32, rule):
+def test_rule(device, seed, launches, full_float32, monkeypatch, rule):
+    monkeypatch.setattr(pooled_filters, "_is_faster", lambda *_: True)  # It pays only on larger volumes.
     layers, volume = CASES[rule](Random(6000 + seed))
     model = randomise(nn.Sequential(*layers)).to(device)
     samples = 256 if device.type == "cuda" else 2  # on a GPU, small work is all launches and nothing pays

@@ -50,7 +50,7 @@ def _only_for_this(node: Node, provenance: Provenance) -> Node | None:
     return None
 
 
-def _affine_source(node: Node, provenance: Provenance) -> Node | None:
+def affine_source(node: Node, provenance: Provenance) -> Node | None:
     """The x of x + k, x - k, k - x, x * k or x / k, where k is constant over each volume."""
     call = read_pointwise(node)
     if call is None or call.operation not in ("Add", "Subtract", "Multiply", "Divide"):
@@ -87,8 +87,8 @@ def fold_scales(node: Node, build: Builder, provenance: Provenance) -> Node | No
 
     Elsewhere it would be wrong, since a * b can overflow where neither of the model's own products does.
     """
-    inner = _affine_source(node, provenance)
-    source = inner and len(inner.users) == 1 and _affine_source(inner, provenance)
+    inner = affine_source(node, provenance)
+    source = inner and len(inner.users) == 1 and affine_source(inner, provenance)
     if (
         not inner
         or not source
@@ -113,7 +113,7 @@ def average_before_affine(node: Node, build: Builder, provenance: Provenance) ->
     else:
         return None
     affine = _only_for_this(source, provenance)
-    x = affine and _affine_source(affine, provenance)
+    x = affine and affine_source(affine, provenance)
     if not affine or not x:
         return None
     averaged = average(build.cast(x, torch.float32))

@@ -9,7 +9,7 @@ from voxfuse.graph.match.aten_ops import unreshaped
 from voxfuse.graph.match.convolution import note_rule, read_conv_node
 from voxfuse.graph.match.nodes import Builder, is_tensor, reads_strides, replace
 from voxfuse.graph.match.provenance import Provenance
-from voxfuse.graph.simplify import algebra, canonicalize
+from voxfuse.graph.simplify import algebra, canonicalize, pooled_filters
 
 # A rule returns the node that replaces the one it was given, or None before it builds anything.
 Rule = Callable[[Node, Builder, Provenance], Node | None]
@@ -22,6 +22,7 @@ RULES: tuple[Rule, ...] = (
     algebra.average_before_affine,
     algebra.mean_before_convolution,
     algebra.fold_scales,
+    pooled_filters.pool_the_filter,
 )
 
 
@@ -49,8 +50,8 @@ def simplify(graph: Graph, settings: CompileSettings) -> None:
                     note_rule(convolution, rule.__name__.replace("_", " "))
                     for built in build.built:
                         provenance.learn(built)
-                    if rule is algebra.mean_before_convolution:
-                        replacement.meta["custom"] = convolution.meta["custom"]
+                        if read_conv_node(built):
+                            built.meta["custom"] = convolution.meta["custom"]
                     replace(node, replacement)
                     changed = True
                     break
