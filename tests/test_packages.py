@@ -1,4 +1,4 @@
-"""Small versions of real networks, from their own packages. Skipped without the `networks` extra."""
+"""Small versions of real networks, from their own packages."""
 
 from copy import deepcopy
 

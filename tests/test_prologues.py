@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import voxfuse
 from voxfuse.api.explain import decide
+from voxfuse.backend import inductor
 from voxfuse.bench.problems import Apply
 from voxfuse.graph.fusion import fuse as fusion
 from voxfuse.planner.arch import H100
@@ -71,6 +72,30 @@ def test_random_prologues(device, seed, launches, full_float32):
     print(model)
     assert_matches_float64(randomise(model).to(device), [torch.randn(2, 2, 4, 5, 6, device=device)], tolerance=3e-5)
     assert len(launches) >= 4
+
+
+@pytest.mark.parametrize("size", [(4, 6, 6), (5, 7, 6)], ids=["even", "odd"])
+def test_a_pool_and_a_padding_by_zero_leave_no_gradient_to_pytorch(device, launches, full_float32, monkeypatch, size):
+    class Level(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.up, self.last = nn.Conv3d(2, 8, 1), nn.ConvTranspose3d(8, 8, 2, 2), nn.Conv3d(16, 2, 1)
+
+        def forward(self, x):
+            skip = self.first(x).relu()
+            up = self.up(functional.max_pool3d(skip, 2))
+            amounts = [amount for axis in (4, 3, 2) for amount in (0, skip.shape[axis] - up.shape[axis])]
+            return self.last(torch.cat([skip, functional.pad(up, amounts, "replicate")], 1))
+
+    names, run_passes = set(), inductor.run_passes
+    monkeypatch.setattr(
+        inductor, "run_passes", lambda g, *a: names.update(str(n.target) for n in g.nodes) or run_passes(g, *a)
+    )
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert_matches_float64(Level().to(device), [torch.randn(2, 2, *size, device=device)], compiler=through_inductor)
+    assert "aten.max_pool3d_with_indices_backward.default" not in names
+    assert ("aten.replication_pad3d_backward.default" in names) == (size[0] == 5)
+    assert len(launches) >= 9
 
 
 def test_a_decoder_reads_everything_in_place():

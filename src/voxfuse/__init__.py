@@ -1,4 +1,4 @@
-"""Fused CUDA kernels for 3D-convolution models in PyTorch."""
+"""Fused CUDA kernels for convolutional models in PyTorch, 3D ones first."""
 
 from voxfuse import functional, nn
 from voxfuse.api import optimize, restore

@@ -206,7 +206,9 @@ class _Walk:
                 axis, parts = cat
                 self._fused.append(node)
         pieces, tensors = zip(*(self._piece(part, self._with_exprs and whole_cells) for part in parts), strict=True)
-        titles = tuple(dict.fromkeys(title(node) for node in sorted(self._fused) if not is_copy(node)))
+        names = (title(node) for node in sorted(self._fused) if not is_copy(node))
+        # Nearest upsampling was rewritten as indexing before tracing, so its nodes have lost their name.
+        titles = tuple(dict.fromkeys(name.replace("unsafe_index", "upsample_nearest") for name in names))
         return PrologueCandidate(
             self._input, convolution, Prologue(pieces, axis, edges), tuple(chain(*tensors)), titles
         )

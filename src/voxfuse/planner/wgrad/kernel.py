@@ -83,6 +83,6 @@ class WgradKernel:
             f"{warps.main_loop} {warps.warp_m_tiles} x {8 * n_blocks(self.gradient)} columns",
             f"{self.stages} stages of {tile.tile_planes}x{tile.tile_rows}x{tile.tile_columns} positions",
             f"{' x '.join(channels)} channels a block",
-            f"taps on {warps.m_warps} warps and K on {warps.split_k_warps}",
+            f"taps on {warps.m_warps} warp{'s' * (warps.m_warps > 1)} and K on {warps.split_k_warps}",
         ]
         return ", ".join(details)
