@@ -28,6 +28,8 @@ from voxfuse.graph.pre_grad.upsampling import replace_upsampling
 from voxfuse.graph.pre_grad.validation import check_convolutions, check_devices
 from voxfuse.graph.report import Decision
 from voxfuse.graph.simplify.driver import simplify
+from voxfuse.graph.simplify.patches import multiply_patches_as_matrices
+from voxfuse.graph.simplify.taps import save_taps
 from voxfuse.ops.tuning import Tuner
 
 
@@ -67,6 +69,8 @@ PASSES = (
     Pass(Phase.JOINT, lift_to_volumes, _BOTH),
     Pass(Phase.JOINT, save_pieces_of_inputs),
     Pass(Phase.JOINT, save_compared_values),
+    Pass(Phase.POST_GRAD, multiply_patches_as_matrices, takes_settings=True),
+    Pass(Phase.POST_GRAD, save_taps, takes_settings=True),
     Pass(Phase.POST_GRAD, prefer_channels_last),
     Pass(Phase.POST_GRAD, split_backward, takes_settings=True),
     Pass(Phase.POST_GRAD, simplify, _BOTH, takes_settings=True),

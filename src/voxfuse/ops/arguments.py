@@ -17,12 +17,24 @@ FUNCTIONS = (
     torch.conv_transpose3d,
 )
 
+MATRIX_PRODUCT = "its filter covers the whole input, which makes it a matrix product"
+
 # This is one number for all axes, a number for each, or a word such as "same".
 PerAxis = Sequence[int] | str
 
 
 def _is_valid(values: PerAxis, rank: int, least: int) -> bool:
     return not isinstance(values, str) and len(values) in (1, rank) and min(values) >= least
+
+
+def suits_matrix_product(convolution: Convolution, dtype: torch.dtype, allow_tf32: bool) -> bool:
+    """Returns whether cuBLAS should take this convolution if its input is as large as its filter.
+
+    Matrix products have their own switch for TF32, so they may not stand in for a convolution that must avoid it.
+    """
+    c = convolution
+    is_plain = not c.transposed and c.groups == 1 and not any(c.padding) and max(c.kernel) > max(c.dilation) == 1
+    return is_plain and (allow_tf32 or dtype != torch.float32)
 
 
 def read_call(

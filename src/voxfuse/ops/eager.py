@@ -1,5 +1,6 @@
 """Reads a call in PyTorch's terms and hands it to our operator."""
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,8 +11,9 @@ import voxfuse.ops.autograd  # noqa: F401
 from voxfuse import ops
 from voxfuse._compat.eager import is_any_autocast_enabled, is_transformed
 from voxfuse.config import LaunchSettings, strict_error, switches, unsupported_reason
+from voxfuse.ir.region import Convolution
 from voxfuse.ops import call_cache, library, watching
-from voxfuse.ops.arguments import read_call
+from voxfuse.ops.arguments import MATRIX_PRODUCT, read_call, suits_matrix_product
 from voxfuse.ops.dispatch import FORCED
 
 
@@ -47,6 +49,24 @@ def policy_on(device: torch.device) -> int:
     return switches.policy | (FORCED if _is_forced(device) else 0)
 
 
+def _is_matrix_product(
+    convolution: Convolution, shape: Sequence[int], size: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> bool:
+    # Dynamo cannot trace the reading of PyTorch's switch for TF32.
+    allow_tf32 = not torch.compiler.is_compiling() and LaunchSettings.current().allow_tf32
+    if _is_forced(device) or not suits_matrix_product(convolution, dtype, allow_tf32):
+        return False
+    return tuple(shape[-convolution.rank :]) == convolution.kernel[-convolution.rank :] and max(size) == 1
+
+
+def _multiply_patches(batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight is put in the order of the input, which is the larger of the two."""
+    if batch.stride(1) == 1:
+        batch, weight = batch.movedim(1, -1), weight.movedim(1, -1)
+    rows = torch.nn.functional.linear(batch.flatten(1), weight.flatten(1), bias)
+    return rows.view(*rows.shape, *[1] * (batch.dim() - 2))
+
+
 @call_cache.cached_by_layout
 def _prepared_call(
     arguments: tuple[Any, ...],
@@ -60,6 +80,8 @@ def _prepared_call(
     shapes, _, dtypes, devices, _ = zip(*tensors, strict=True)
     call = read_call(shapes, list(zip(dtypes, devices, strict=True)), *arguments)
     if call is None or _unsupported_reason(dtypes[0], devices[0], call[0].rank):
+        return None
+    if _is_matrix_product(call[0], shapes[0], call[1], dtypes[0], devices[0]):
         return None
     geometry, size = call[0].own_arguments, call[1][-call[0].rank :]
     return library.prepare_convolution(geometry, size, policy_on(devices[0]), settings, *tensors)
@@ -109,6 +131,11 @@ def run_convolution(
         return None
     (convolution, size), unbatched = call, input.dim() == rank + 1
     batch, bias = tensors[0][None] if unbatched else tensors[0], None if bias is None else tensors[2]
-    policy = policy_on(input.device)
-    output: Tensor = ops.convolve(batch, tensors[1], bias, size[-rank:], policy, *convolution.own_arguments)
+    if _is_matrix_product(convolution, batch.shape, size, batch.dtype, input.device):
+        if not compiling and watching.watches:
+            watching.count_eager_call(str(convolution), MATRIX_PRODUCT)
+        output = _multiply_patches(batch, tensors[1], bias)
+    else:
+        policy = policy_on(input.device)
+        output = ops.convolve(batch, tensors[1], bias, size[-rank:], policy, *convolution.own_arguments)
     return output[0] if unbatched else output

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from voxfuse.graph.match.aten_ops import emit_pool, is_reshape, read_pool
+from voxfuse.graph.match.aten_ops import emit_pool, is_reshape, read_pool, unreshaped
 from voxfuse.graph.match.convolution import CONVOLUTIONS, RANK, SPATIAL_ARGUMENTS
 from voxfuse.graph.match.nodes import (
     Builder,
@@ -90,6 +90,9 @@ def _around_convolutions(graph: Graph) -> set[Node]:
     pending, found = list(filter(_is_low_convolution, graph.nodes)), set[Node]()
     # The decomposition of a norm has five dimensions already, and would cut off what follows it.
     pending += [node for node in graph.nodes if pending and _only_changes_rank(node) and _rank(node.args[0]) == 5]
+    # A causal decoder upsamples its first frame as an image, and then joins it to the others.
+    frames = [node for node in graph.nodes if _only_changes_rank(node) and _rank(node) == 5]
+    pending += [node for node in frames if packet(unreshaped(node)) in _INDEXING]
     while pending:
         if (node := pending.pop()) not in found and (operands := _operands(node)) is not None:
             found.add(node)
