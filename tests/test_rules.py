@@ -1,12 +1,16 @@
 """Each rewrite holds for random shapes and weights, and `explain` names it."""
 
 import copy
+import re
+from operator import attrgetter
+from pathlib import Path
 from random import Random
 
 import pytest
 import torch
 from support import assert_matches_float64, random_convolution, seeds
 from torch import nn
+from torch._inductor.lowering import lowerings
 
 import voxfuse
 from voxfuse.bench.problems import Apply
@@ -94,6 +98,14 @@ def test_rule(device, seed, launches, full_float32, monkeypatch, rule):
         assert rule in str(voxfuse.explain(model, input))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
     assert launches
+
+
+def test_the_passes_build_only_operators_that_inductor_lowers():
+    """They run after the decompositions. On a CPU the graph is interpreted, which would not notice."""
+    sources = "".join(file.read_text() for file in Path(voxfuse.graph.__path__[0]).rglob("*.py"))
+    names = set(re.findall(r"(?:build|Builder\([\w.]+\))[(,]\s*((?:aten|prims)\.\w+\.\w+)", sources))
+    assert len(names) > 20
+    assert [name for name in names if attrgetter(name)(torch.ops) not in lowerings] == []
 
 
 @pytest.mark.parametrize("norm", [nn.InstanceNorm3d(4), nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(4, 4)])

@@ -16,6 +16,7 @@ from voxfuse.planner.tile import round_up
 _BEST_EFFICIENCY = 0.79
 _CHANNELS_FOR_FULL_RATE = 135
 _SHARE_OF_BANDWIDTH = 0.95
+_CONVERSION_SHARE_OF_BANDWIDTH = 0.6
 _START_SECONDS = 8e-6
 _UPSAMPLING_SLOWDOWN = 1.5
 # In a cycle, a multiprocessor takes this many taps of PyTorch's own depthwise kernel, and of cuDNN's for images.
@@ -58,9 +59,10 @@ def _padded_flops(problem: RegionProblem) -> float:
     return flops * (min(4, padding) if convolution.groups > 1 else padding)
 
 
-def _transposing_bytes(*layouts: Layout) -> int:
-    """Returns the bytes that conversions move, since cuDNN's tensor-core kernels read only dense channels-last."""
-    return sum(2 * layout.bytes for layout in layouts if layout.strides[CHANNEL] > 1 or not layout.is_dense)
+def _transposing_seconds(gpu: Gpu, *layouts: Layout) -> float:
+    """Returns the time of conversions, since cuDNN's tensor-core kernels read only dense channels-last."""
+    moved = sum(2 * layout.bytes for layout in layouts if layout.strides[CHANNEL] > 1 or not layout.is_dense)
+    return moved / gpu.bandwidth / _CONVERSION_SHARE_OF_BANDWIDTH
 
 
 def _passes(convolution: Convolution, layout: Layout) -> int:
@@ -87,7 +89,7 @@ def _forward_seconds(problem: RegionProblem, gpu: Gpu) -> float:
         seconds *= _UPSAMPLING_SLOWDOWN
     if prod(convolution.kernel) == prod(convolution.stride) == 1:
         return seconds  # This is a plain GEMM, which needs no conversion in either layout.
-    return seconds + _transposing_bytes(layout) * (1 + stored / layout.bytes) / gpu.bandwidth
+    return seconds + _transposing_seconds(gpu, layout) * (1 + stored / layout.bytes)
 
 
 def _wgrad_seconds(problem: WgradProblem, gpu: Gpu) -> float:
@@ -98,7 +100,7 @@ def _wgrad_seconds(problem: WgradProblem, gpu: Gpu) -> float:
     sharing_channels = min(convolution.group_inputs, 1.5 * convolution.group_outputs)
     multiplying = _multiplying_seconds(flops, sharing_channels, layout, problem.tf32_parts, gpu)
     seconds = _kernel_seconds(convolution, multiplying, _passes(convolution, layout) * problem.bytes, gpu)
-    return seconds + _transposing_bytes(layout, problem.gradient) / gpu.bandwidth
+    return seconds + _transposing_seconds(gpu, layout, problem.gradient)
 
 
 def convolution_seconds(problem: Problem, gpu: Gpu) -> float:

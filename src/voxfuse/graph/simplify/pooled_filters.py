@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from voxfuse.graph.match.aten_ops import read_pool
 from voxfuse.graph.match.convolution import RANK, ConvNode
-from voxfuse.graph.match.nodes import Builder, aten, device_of, hint, layout_hint, order_of, shape, value
+from voxfuse.graph.match.nodes import Builder, aten, device_of, hint, layout_hint, order_of, prims, shape, value
 from voxfuse.graph.match.provenance import Provenance
 from voxfuse.graph.simplify.algebra import affine_source
 from voxfuse.ir.problem import RegionProblem
@@ -47,7 +47,7 @@ def _pooled_weight(build: Builder, weight: Node, c: Convolution, window: Triple)
         if c.transposed:
             weight = build(aten.slice.Tensor, weight, axis, (reach + padding) % stride, taps + reach, stride)
     if c.transposed:
-        weight = build(aten.permute.default, build(aten.flip.default, weight, [2, 3, 4]), [1, 0, 2, 3, 4])
+        weight = build(aten.permute.default, build(prims.rev.default, weight, [2, 3, 4]), [1, 0, 2, 3, 4])
     return weight
 
 
