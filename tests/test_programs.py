@@ -142,6 +142,36 @@ def test_a_replica_of_data_parallel_runs_its_own_weights_eagerly(device, launche
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_frames_and_tiles_share_the_graph_whose_sizes_are_free(device, launches, full_float32, mode):
+    model = nn.Sequential(nn.Tanh(), nn.Conv3d(2, 4, 1)).to(device)
+    exact, fast = copy.deepcopy(model).double(), voxfuse.optimize(model)
+    with mode():
+        frames = [volume(device, 1, 2, 3, *size)[:, :, 1:2] for size in [(4, 5), (6, 7)]]
+        for x in [*frames, volume(device, 1, 2, 1, 8, 9)]:
+            assert relative_error(fast(x), exact(x.double())) < 1e-5
+    assert (graphs_traced(), len(launches)) == (2, 3)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("use", ["changes", "returns", "returns a view", "keeps"])
+def test_a_slice_that_the_model_changes_or_lets_out_is_not_copied(device, launches, mode, use):
+    class Model(nn.Conv3d):
+        def forward(self, x, kept):
+            kept += [x] * (use == "keeps")
+            result = super().forward(x.zero_() if use == "changes" else x)
+            return {"returns": x, "returns a view": x[:, 1]}.get(use, result), result
+
+    model = voxfuse.optimize(Model(2, 4, 1).to(device))
+    with mode():
+        for size in [(4, 5), (6, 7), (8, 9)]:
+            video, kept = volume(device, 1, 2, 3, *size), []
+            result = model(video[:, :, 1:2], kept)[0]
+            (kept[0] if kept else result).zero_()
+            assert not video[0, 1, 1].any()
+    assert len(launches) == 3
+
+
 def test_strict_raises_in_the_eager_tier():
     model = voxfuse.optimize(block().double(), compile=False)
     with voxfuse.watch() as seen:

@@ -1,6 +1,6 @@
 """The private APIs of Dynamo: its guards, its state while it traces, and its errors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._guards import TracingContext
 from torch.fx import Graph, Node
 from torch.fx.experimental import _config as shape_config
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from voxfuse._compat import faults
 
@@ -84,6 +85,21 @@ def nodes_left_to_python() -> set[Node]:
     tracer = InstructionTranslator.current_tx()
     has_ended = tracer.output.compile_subgraph_reason.reason == "return_value"
     return _nodes_in(tracer.stack) if has_ended else set(tracer.output.graph.nodes)
+
+
+def changes_or_shares_argument(graph: Graph) -> bool:
+    """Returns whether the traced code writes to a tensor, or lets the memory of a positional argument out."""
+
+    def memory(nodes: Iterable[Node]) -> set[StorageWeakRef]:
+        values = (node.meta.get("example_value") for node in nodes)
+        return {StorageWeakRef(each.untyped_storage()) for each in values if isinstance(each, torch.Tensor)}
+
+    inputs = graph.find_nodes(op="placeholder")
+    arguments = [node for node in inputs if node._dynamo_source.name.startswith("L['args']")]
+    stored = (node for each in changed_objects() for node in each.stored)
+    leaving = {*graph.output_node().all_input_nodes, *nodes_left_to_python(), *stored}
+    changes = InstructionTranslator.current_tx().output.current_tracer.has_input_mutation().has_mutation
+    return changes or not memory(arguments).isdisjoint(memory(leaving))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from voxfuse import backend
 from voxfuse._compat import dynamo, patches
 from voxfuse.api.entry import ActivationKept, Compiler
+from voxfuse.api.slices import refusing_copies
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -36,7 +37,10 @@ def _raise_activation_kept(*_: Any) -> Any:
 
 def _for_whole_modules(inner: Backend) -> Backend:
     def compile_whole_module(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _raise_activation_kept if _keeps_activation(module) else inner(module, inputs)
+        if _keeps_activation(module):
+            return _raise_activation_kept
+        needs_originals = dynamo.changes_or_shares_argument(module.graph)
+        return refusing_copies(inner(module, inputs)) if needs_originals else inner(module, inputs)
 
     return patches.mark_backend(compile_whole_module)  # type: ignore[no-any-return]
 

@@ -19,6 +19,7 @@ from voxfuse._compat import eager
 from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModuleCall, call_plain, never_compiled, outside_dynamo
 from voxfuse.api import eager_tier, subclasses
 from voxfuse.api.eager_tier import EagerTier
+from voxfuse.api.slices import Slices
 from voxfuse.config import strict_error, switches
 
 _NOTHING = nullcontext()
@@ -92,6 +93,7 @@ class Entry(ModuleCall):
         self._is_untraceable = False
         self._defaults = _default_flags(type(module).forward)
         self._reads_labels: dict[type, bool] = {}
+        self._slices = Slices()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy or a pickle gets None, as a plain module has."""
@@ -157,7 +159,7 @@ class Entry(ModuleCall):
         call = partial(self._compile(_call_as_one_graph, (len(args), *kwargs)), module)
         try:
             if not (labelled and all(subclasses.only_labels(type(tensor)) for tensor in labelled)):
-                return call(args, kwargs)
+                return self._slices.call(call, args, kwargs)
             if any(self._may_read_labels(module, tensor) for tensor in labelled):
                 return NoGraph.LABELS
             return subclasses.call_unlabelled(call, labelled, args, kwargs)
