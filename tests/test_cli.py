@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from support import run_python
 from torch import nn
 from typer.testing import CliRunner
 
+from voxfuse.bench import programs
 from voxfuse.cli import app
 from voxfuse.testing.inputs import shrunk
 from voxfuse.testing.model_file import ModelFile
@@ -27,6 +29,19 @@ def model(tmp_path):
     members = "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)"
     forward = "return self.norm(self.conv(x)).mean(dim=(1, 2, 3, 4))"
     return write_model(tmp_path / "6_model.py", members, forward, "torch.rand(2, 3, 5, 8, 9)")
+
+
+@pytest.mark.gpu
+def test_bench_measures_first_calls_and_later_sizes(monkeypatch, tmp_path):
+    cold = programs.Process("L2-6", "optimize", (programs.Call((8, 3, 10, 18, 18)), programs.Call((8, 3, 14, 22, 26))))
+    monkeypatch.setitem(programs.PROGRAMS, "sizes:small", [cold, replace(cold, is_warm=True)])
+    result = voxfuse("bench", "sizes:small", "--json", tmp_path / "figures.json")
+    assert result.exit_code == 0, result.output
+    rows = json.loads((tmp_path / "figures.json").read_text())["programs"]
+    assert [(row["how"], row["graphs"]) for row in rows] == [
+        (how, graphs) for how in ("optimize", "optimize, warm") for graphs in (1, 2)
+    ]
+    assert all(row["wait_seconds"] > 0 and row["milliseconds"] > 0 for row in rows)
 
 
 def test_bench_checks_names_and_files(model, tmp_path):
