@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import voxfuse
 from voxfuse._compat import faults, fx
+from voxfuse.api.eager_tier import EagerTier
 
 aten = torch.ops.aten
 
@@ -70,6 +71,11 @@ def jit_isinstance():
 
 def branch_on_numpy_bool():
     return raises(traced(lambda x, flag: x + 1 if flag else x, fullgraph=True), torch.ones(1), numpy.True_)
+
+
+def numpy_under_a_mode():
+    with EagerTier("a test"):
+        return raises(traced(lambda x: x * torch.from_numpy(numpy.array(x.shape) % numpy.power(2, 5))), torch.ones(1))
 
 
 def retained_graph_refused():
@@ -128,6 +134,7 @@ PROVOCATIONS = {
     "GLOBALS_IMPORTED_BY_NAME": globals_imported_by_name,
     "JIT_ISINSTANCE": jit_isinstance,
     "BRANCH_ON_NUMPY_BOOL": branch_on_numpy_bool,
+    "NUMPY_UNDER_A_MODE": numpy_under_a_mode,
     "RETAINED_GRAPH_REFUSED": retained_graph_refused,
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,

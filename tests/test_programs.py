@@ -295,6 +295,20 @@ def test_checks_of_types_and_numpy_flags_do_not_break_the_graph(device, full_flo
     assert graphs_traced() == 2
 
 
+def test_a_model_may_check_its_size_with_numpy(device, full_float32):
+    class Checking(nn.Sequential):
+        def check(self, size):
+            if (numpy.array(size) % numpy.power(1, 5) > 0).any():
+                raise ValueError("the size does not fit")
+
+        def forward(self, x):
+            self.check(x.shape[2:])
+            return self[1](self[0](x))
+
+    model = voxfuse.optimize(Checking(block(), block(4, 4)).to(device))
+    assert assert_follows(model, volume(device)) == (2, 0, 0)
+
+
 # ---- Sizes ----
 
 

@@ -90,6 +90,9 @@ def nodes_left_to_python() -> set[Node]:
 def changes_or_shares_argument(graph: Graph) -> bool:
     """Returns whether the traced code writes to a tensor, or lets the memory of a positional argument out."""
 
+    if not is_whole_trace(graph):
+        return True
+
     def memory(nodes: Iterable[Node]) -> set[StorageWeakRef]:
         values = (node.meta.get("example_value") for node in nodes)
         return {StorageWeakRef(each.untyped_storage()) for each in values if isinstance(each, torch.Tensor)}

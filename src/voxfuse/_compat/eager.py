@@ -98,6 +98,10 @@ def has_dispatch_mode() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 
 
+class ModeOutsideGraphs(torch.overrides.TorchFunctionMode):
+    """A mode that changes nothing in a graph, so that Dynamo need not trace through it."""
+
+
 def top_function_mode() -> Any:
     depth = _C._len_torch_function_stack()
     return _C._get_function_stack_at(depth - 1) if depth else None

@@ -40,6 +40,8 @@ GLOBALS_IMPORTED_BY_NAME = Fault(fixed_in=(2, 14))
 JIT_ISINSTANCE = Fault()
 # It takes a NumPy truth value for a tensor, and so breaks the graph at a branch on one.
 BRANCH_ON_NUMPY_BOOL = Fault()
+# It raises at arithmetic on NumPy arrays when it traces through a TorchFunctionMode, such as the eager tier.
+NUMPY_UNDER_A_MODE = Fault()
 
 # ---- AOTAutograd and Inductor ----
 

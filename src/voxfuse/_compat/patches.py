@@ -16,10 +16,11 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, Unspeciali
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.builtin import BuiltinVariable
 from torch._dynamo.variables.functions import SkipFunctionVariable
+from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import TracingContext
 
 from voxfuse._compat import faults
-from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModuleCall
+from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModeOutsideGraphs, ModuleCall
 
 
 def mark_backend(backend: Any) -> Any:
@@ -102,6 +103,12 @@ def _take_numpy_bool_as_constant(builder: Any, value: Any) -> Any:
         return None
     builder.install_guards(GuardBuilder.ID_MATCH)  # NumPy has one object for each truth value.
     return ConstantVariable.create(bool(value))
+
+
+@_before(SymbolicTorchFunctionState, "in_torch_function_mode")
+def _overlook_our_modes(state: Any) -> Any:
+    are_ours = all(isinstance(mode.value, ModeOutsideGraphs) for mode in state.mode_stack)
+    return False if are_ours and faults.NUMPY_UNDER_A_MODE.is_present else None
 
 
 def around_tracing(context: Callable[[], AbstractContextManager[Any]]) -> None:

@@ -5,10 +5,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from voxfuse import functional
-from voxfuse._compat.eager import function_mode_popped, has_dispatch_mode, outside_dynamo, top_function_mode
+from voxfuse._compat.eager import (
+    ModeOutsideGraphs,
+    function_mode_popped,
+    has_dispatch_mode,
+    outside_dynamo,
+    top_function_mode,
+)
 from voxfuse.config import switches
 from voxfuse.ops import watching
 from voxfuse.ops.arguments import FUNCTIONS
@@ -17,7 +22,7 @@ from voxfuse.ops.dispatch import DEFERRED, TUNING_POLICIES
 DROP_INS: dict[Any, Callable[..., Any]] = {function: getattr(functional, function.__name__) for function in FUNCTIONS}
 
 
-class EagerTier(TorchFunctionMode):
+class EagerTier(ModeOutsideGraphs):
     """A mode sees every call, whichever module, hook or helper makes it. `cause` says why there is no graph."""
 
     def __init__(self, cause: str, tune: bool | None = None) -> None:
