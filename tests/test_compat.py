@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import metrics
 from torch._inductor.compile_fx import get_input_idxs_to_check
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import CheckpointPolicy
@@ -108,6 +109,20 @@ def symbolic_strides_ignored():
     return not re.search(r"\(\(s\d+, s\d+\), \(1, s\d+\)", code)
 
 
+def scatter_chains_inlined():
+    class Model(nn.Module):
+        def forward(self, x):
+            mask = torch.zeros(6, 6)
+            for index in range(5):
+                mask[index : index + 2, 1:] = index
+            return x + mask
+
+    metrics.reset()
+    with torch._inductor.config.patch({"force_disable_caches": True, "cpp.simdlen": 0}), voxfuse.emulate():
+        through_inductor(Model())(torch.ones(6, 6))
+    return metrics.ir_nodes_pre_fusion < 3
+
+
 def parameters_assumed_aligned():
     """Running such code would end the CUDA context, so this asks which inputs each call would check."""
     return get_input_idxs_to_check([torch.empty(4, device="cuda")], static_input_idxs=[0]) == []
@@ -139,6 +154,7 @@ PROVOCATIONS = {
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
     "SYMBOLIC_STRIDES_IGNORED": symbolic_strides_ignored,
+    "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
     "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,
     "SIZES_IN_64_BITS": sizes_in_64_bits,
     "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,

@@ -53,6 +53,8 @@ SAVED_STRIDES_FIXED = Fault()
 STRIDE_REMAINDER = Fault(since=(2, 13), fixed_in=(2, 14))
 # A value that must be stored with the strides of its fake value gets any order of axes, once those are symbolic.
 SYMBOLIC_STRIDES_IGNORED = Fault()
+# It inlines a run of assignments to slices, such as builds the mask of shifted windows, in exponential time.
+SCATTER_CHAINS_INLINED = Fault()
 # Triton kernels assume that a parameter keeps the alignment that it had when they were compiled.
 PARAMETERS_ASSUMED_ALIGNED = Fault()
 # Triton kernels compute every address in 64 bits, once a size is free.

@@ -10,7 +10,6 @@ from typing import Any
 from unittest.mock import patch
 
 import sympy
-import torch
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 from torch._inductor import config, ir
@@ -18,14 +17,13 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxfuse._compat import faults
-from voxfuse._compat.fx import REALIZE
+from voxfuse._compat.realizing import realizing
 from voxfuse._compat.triton_code import narrow_sizes
 
 # The settings of Inductor that hold a pass over the joint graph, and one over each graph after partitioning.
@@ -173,7 +171,7 @@ def generate_code(
     with (
         patch.object(PythonWrapperCodegen, "generate_end", end),
         _comparing_strides_by_size(),
-        _realizing_to_symbolic_strides(),
+        realizing(),
         narrow_sizes(),
         _without_range_warnings(),
     ):
@@ -201,25 +199,4 @@ def _comparing_strides_by_size() -> Iterator[None]:
         return V.graph.sizevars.guard_or_false(sympy.Ge(left, right))
 
     with patch.object(ir.Layout, "_stride_expr_ge_or_false", staticmethod(is_at_least)):
-        yield
-
-
-@contextmanager
-def _realizing_to_symbolic_strides() -> Iterator[None]:
-    run_node = GraphLowering.run_node
-
-    def run_and_order(graph: GraphLowering, node: Node) -> Any:
-        result: Any = run_node(graph, node)
-        is_stored = node.meta.get(REALIZE) and isinstance(result, ir.TensorBox) and ir.is_storage_and_layout(result)
-        if (
-            faults.SYMBOLIC_STRIDES_IGNORED.is_present
-            and is_stored
-            and isinstance(result.get_layout(), ir.FlexibleLayout)
-        ):
-            strides = [each.node.hint if isinstance(each, torch.SymInt) else each for each in node.meta["val"].stride()]
-            if None not in strides:
-                return ir.ExternKernel.require_stride_order(result, ir.get_stride_order(strides))
-        return result
-
-    with patch.object(GraphLowering, "run_node", run_and_order):
         yield

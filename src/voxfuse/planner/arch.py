@@ -41,6 +41,7 @@ class Gpu:
     peak_mma_cycles: float  # cuDNN is taken to need this many for the same work, with the best instruction there is.
     float32_slowdown: float  # Float32 without tensor cores peaks this many times lower than TF32.
     is_calibrated: bool = False  # The cost model was fitted to this architecture. On the others, plans are timed.
+    spare_registers: int = 12  # The count of a consumer's registers was fitted to Hopper, so others leave some over.
     main_loop: str = "mma.sync"  # The other one is "wgmma".
     reallocates_registers: bool = False  # With setmaxnreg, the producer gives registers to the consumers.
     target_suffix: str = ""  # wgmma and setmaxnreg need the architecture-specific target, whose name ends in "a".
@@ -69,6 +70,7 @@ H100 = Gpu(
     peak_mma_cycles=1.0,
     float32_slowdown=8,
     is_calibrated=True,
+    spare_registers=0,
     main_loop="wgmma",
     reallocates_registers=True,
     target_suffix="a",
@@ -104,6 +106,7 @@ _B200 = Gpu(
     mma_cycles=2.0,
     peak_mma_cycles=0.5,
     float32_slowdown=14,
+    spare_registers=24,
 )
 _SPECS = {80: _A100, 86: _GEFORCE, 87: _A100, 89: _GEFORCE, 90: H100, 100: _B200, 103: _B200, 120: _GEFORCE}
 

@@ -122,7 +122,8 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     accumulators = tiles * gemm.phases * gemm.width // 2
     # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
-    return _CONSUMER_BASE_REGISTERS + accumulators * gemm.tile.tf32_parts + spare // 2 + epilogue.registers
+    base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
+    return base + accumulators * gemm.tile.tf32_parts + spare // 2 + epilogue.registers
 
 
 def _pipeline(gpu: Gpu, gemm: Gemm, tile: Tile, scratch: int) -> tuple[bool, int, int]:
