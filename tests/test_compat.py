@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import sympy
 import torch
 from support import graphs_traced, through_inductor
 from torch import nn
@@ -15,10 +16,12 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import metrics
 from torch._inductor.compile_fx import get_input_idxs_to_check
 from torch._inductor.utils import run_and_get_code
+from torch.utils._sympy.functions import Identity
 from torch.utils.checkpoint import CheckpointPolicy
 
 import voxfuse
 from voxfuse._compat import faults, fx
+from voxfuse._compat.inductor import comparable_offsets
 from voxfuse.api.eager_tier import EagerTier
 
 aten = torch.ops.aten
@@ -123,6 +126,12 @@ def scatter_chains_inlined():
     return metrics.ir_nodes_pre_fusion < 3
 
 
+def padding_inside_cat():
+    sympy.core.cache.clear_cache()
+    with comparable_offsets():
+        return raises(sympy.Max, 0, Identity(sympy.Integer(-2)) - 2)
+
+
 def parameters_assumed_aligned():
     """Running such code would end the CUDA context, so this asks which inputs each call would check."""
     return get_input_idxs_to_check([torch.empty(4, device="cuda")], static_input_idxs=[0]) == []
@@ -136,10 +145,8 @@ def sizes_in_64_bits():
 
 
 def pool_index_over_one_element():
-    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1)).cuda()
-    with voxfuse.strict(), torch._inductor.config.patch(force_disable_caches=True):
-        voxfuse.optimize(model)(torch.randn(2, 2, 4, 5, 6, device="cuda")).sum().backward()
-    return not model[0].bias.grad.all()
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.MaxPool3d(3, 2, 1, return_indices=True)).cuda()
+    return torch.compile(model)(torch.randn(2, 2, 3, 3, 3, device="cuda"))[1].any()
 
 
 PROVOCATIONS = {
@@ -155,6 +162,7 @@ PROVOCATIONS = {
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
     "SYMBOLIC_STRIDES_IGNORED": symbolic_strides_ignored,
     "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
+    "PADDING_INSIDE_CAT": padding_inside_cat,
     "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,
     "SIZES_IN_64_BITS": sizes_in_64_bits,
     "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,

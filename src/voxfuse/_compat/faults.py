@@ -55,6 +55,8 @@ STRIDE_REMAINDER = Fault(since=(2, 13), fixed_in=(2, 14))
 SYMBOLIC_STRIDES_IGNORED = Fault()
 # It inlines a run of assignments to slices, such as builds the mask of shifted windows, in exponential time.
 SCATTER_CHAINS_INLINED = Fault()
+# It raises where the clamped index of a replicate padding is inlined into a `cat` along the same axis.
+PADDING_INSIDE_CAT = Fault()
 # Triton kernels assume that a parameter keeps the alignment that it had when they were compiled.
 PARAMETERS_ASSUMED_ALIGNED = Fault()
 # Triton kernels compute every address in 64 bits, once a size is free.

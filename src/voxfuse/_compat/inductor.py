@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
@@ -21,6 +21,7 @@ from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import Identity
 
 from voxfuse._compat import faults
 from voxfuse._compat.realizing import realizing
@@ -171,6 +172,7 @@ def generate_code(
     with (
         patch.object(PythonWrapperCodegen, "generate_end", end),
         _comparing_strides_by_size(),
+        comparable_offsets(),
         realizing(),
         narrow_sizes(),
         _without_range_warnings(),
@@ -183,6 +185,13 @@ def generate_code(
         texts = compiled.output_strides
         report_output_strides(lambda shapes: [each and tuple(map(shapes.deserialize_symexpr, each)) for each in texts])
     return compiled
+
+
+def comparable_offsets() -> AbstractContextManager[Any]:
+    """Inductor wraps the offset of each part of a `cat` in Identity, whose value SymPy must be told how to find."""
+    if not faults.PADDING_INSIDE_CAT.is_present:
+        return nullcontext()
+    return patch.object(Identity, "_eval_evalf", lambda self, digits: self.args[0]._eval_evalf(digits))
 
 
 @contextmanager
