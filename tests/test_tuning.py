@@ -76,6 +76,18 @@ def test_a_new_size_of_a_known_layer_is_not_timed(made_up_times, timings):
     assert 1e-4 < seconds < theirs < 3e-4
 
 
+@pytest.mark.parametrize(("size", "count"), [(PROBLEM.full_size, 2), ((100, 60, 90), 1)])
+def test_another_epilogue_is_timed_only_at_the_first_size(made_up_times, timings, size, count):
+    outputs = (replace(PROBLEM.region.outputs[0], dtype="float32"),)
+    input = Layout.dense((PROBLEM.samples, 32, *size), CHANNELS_LAST, "bfloat16")
+    other = replace(PROBLEM, region=replace(PROBLEM.region, outputs=outputs), input=input, full_size=size)
+    for problem in (PROBLEM, other):
+        tuner = tuning.timer_for(GEFORCE, CUDA, None)
+        assert tuner.best_plan(problem).schedule.seconds > 1e-4
+        assert tuner.is_measured(problem)
+    assert timings == ["time_plans"] * count
+
+
 def test_a_fused_region_is_held_against_the_passes_that_it_saves(made_up_times, timings):
     outputs = (replace(PROBLEM.region.outputs[0], reduction="Max", window=(2, 2, 2)),)
     pooled = replace(PROBLEM, region=replace(PROBLEM.region, outputs=outputs))

@@ -34,7 +34,7 @@ _PLANS_TIMED = 3
 _SHORT_SECONDS = 50e-6
 # A measurement serves the sizes that have up to 2 ** _REACH times as many positions, or as few.
 _REACH = 6
-_PYTORCH = "pytorch"
+_PYTORCH, _POSITIONS = "pytorch", "positions"
 
 Factors = dict[str, float]  # For each contender, this holds its time over its estimate.
 
@@ -88,7 +88,16 @@ class Tuner(CostModel):
             return {}
 
     def _ours(self, problem: Problem, measure: Callable[[], Factors] | None = None) -> Factors:
-        return self._factors(_layer_of(problem, True), problem.samples * prod(problem.input.size), measure)
+        """The graph of a later size may give a layer another epilogue. It then takes the factors of the first size."""
+        positions, any_epilogue = problem.samples * prod(problem.input.size), _layer_of(problem, False)
+        if factors := self._factors(_layer_of(problem, True), positions, None):
+            return factors
+        earlier = self._factors(any_epilogue, positions, None)
+        if earlier.pop(_POSITIONS, positions) != positions:
+            return earlier
+        if factors := self._factors(_layer_of(problem, True), positions, measure):
+            self._factors(any_epilogue, positions, lambda: factors | {_POSITIONS: positions})
+        return factors
 
     def _theirs(self, problem: Problem, measure: Callable[[], Factors] | None = None) -> Factors:
         settings = torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark
