@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxfuse.runtime.launch import elements_spanned
+
 _call = threading.local()
 
 
@@ -30,10 +32,7 @@ def refusing_copies(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _has_gaps(tensor: Tensor) -> bool:
-    if tensor.dim() < 4 or tensor.requires_grad:
-        return False
-    span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return span > tensor.numel() > 0
+    return tensor.dim() > 3 and not tensor.requires_grad and elements_spanned(tensor) > tensor.numel()
 
 
 class Slices:

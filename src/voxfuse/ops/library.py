@@ -4,7 +4,7 @@ A `policy` holds the flags of dispatch.py. Unless it forces our kernel, the plan
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,14 +139,18 @@ def _fake_convolve(
 
 
 @contextmanager
-def _standing_in(dispatch: Dispatch) -> Iterator[None]:
+def _without_autotuning() -> Iterator[None]:
     """cuDNN's autotuning takes longer than our kernel does to compile, and would serve only this one call."""
     was_on = torch.backends.cudnn.benchmark
-    set_cudnn_benchmark(was_on and dispatch.fallback != COMPILING)
+    set_cudnn_benchmark(False)
     try:
         yield
     finally:
         set_cudnn_benchmark(was_on)
+
+
+def _standing_in(dispatch: Dispatch) -> AbstractContextManager[None]:
+    return _without_autotuning() if dispatch.fallback == COMPILING else nullcontext()
 
 
 @dataclass(frozen=True)

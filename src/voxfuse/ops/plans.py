@@ -82,9 +82,13 @@ class LayerPlans:
     def stand_in(self, problem: Problem, gpu: Gpu, chosen: Plan[Any]) -> Plan[Any] | None:
         """Returns the best plan with an earlier kernel of this layer, which can run while the chosen one compiles."""
         with self._lock:
-            plans = [plan for config in self._configs if (plan := plan_with(problem, gpu, config))]
+            plans = self._rebuilt(problem, gpu)
             earlier = [plan for plan in plans if plan.kernel in self._kernels and plan.kernel != chosen.kernel]
             return min(earlier, key=lambda plan: plan.schedule.seconds, default=None)
+
+    def _rebuilt(self, problem: Problem, gpu: Gpu) -> list[Plan[Any]]:
+        """Returns a plan for each of the layer's configs that suits this problem."""
+        return [plan for config in self._configs if (plan := plan_with(problem, gpu, config))]
 
     def _searched(self, problem: Problem, gpu: Gpu) -> Plan[Any]:
         plan = best_plan(problem, gpu)
@@ -92,7 +96,7 @@ class LayerPlans:
         return plan
 
     def _reused_or_searched(self, problem: Problem, gpu: Gpu) -> Plan[Any]:
-        plans = [plan for config in self._configs if (plan := plan_with(problem, gpu, config))]
+        plans = self._rebuilt(problem, gpu)
         # The text holds the efficiency, by which the problem that `first` was chosen for is recognised.
         if plans and self._first and plans[0].config.as_text() == self._first.as_text():
             return plans[0]

@@ -9,8 +9,8 @@ from voxfuse.planner.arch import Gpu
 from voxfuse.planner.cost import floor_seconds
 from voxfuse.planner.plan import Plan
 
-# An estimate of ours must beat PyTorch's by this factor, since either may be off by about as much.
-_MARGIN = 1.1
+# One estimate must beat another by this factor, since either may be off by about as much.
+MARGIN = 1.1
 
 
 class CostModel:
@@ -42,7 +42,7 @@ class CostModel:
         `seconds` is our time, less that of any pass which PyTorch would need to write out the input.
         """
         theirs, is_measured = self.pytorch_seconds(problem), self.is_measured(problem)
-        if seconds * (1 if is_measured else _MARGIN) < theirs:
+        if seconds * (1 if is_measured else MARGIN) < theirs:
             return None
         source = "measured" if is_measured else "estimates"
         return f"no clear gain on cuDNN ({source}: ours {seconds * 1e3:.3g} ms, PyTorch {theirs * 1e3:.3g} ms)"

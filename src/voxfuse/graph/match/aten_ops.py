@@ -106,6 +106,11 @@ def is_float(node: Node) -> bool:
     return is_tensor(node) and value(node).dtype in DTYPE_NAMES
 
 
+def has_pointwise_tag(node: Node) -> bool:
+    """Returns whether PyTorch calls the operator pointwise, whether or not our kernels have it."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -239,5 +244,5 @@ def inductor_can_fuse(node: Node) -> bool:
     """Returns whether Inductor can fuse this node with its producer, so that its input need not be materialised."""
     if is_reshape(node):
         return all(map(inductor_can_fuse, node.users))
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet(node) is prims.convert_element_type
+    pointwise = has_pointwise_tag(node) or packet(node) is prims.convert_element_type
     return pointwise or packet(node) in _REDUCTIONS or is_pool(node)

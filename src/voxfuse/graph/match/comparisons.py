@@ -7,12 +7,11 @@ gives NaN if `top` is too small by one bit.
 
 import operator
 
-import torch
 from torch.fx import Graph, Node
 
 from voxfuse._compat.fx import is_from_backward, visible_results
 from voxfuse.graph.match.aliasing import is_view
-from voxfuse.graph.match.aten_ops import is_reshape
+from voxfuse.graph.match.aten_ops import has_pointwise_tag, is_reshape
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.nodes import aten, is_tensor, is_volume, packet, prims, title, value
 
@@ -40,20 +39,16 @@ def _is_selection(node: Node) -> bool:
     return packet(node) in _SELECTIONS and title(node) not in _SHIFT_INVARIANT
 
 
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _keeps_elements(node: Node) -> bool:
     """Returns whether ties survive the node. They do not survive a sum, a matrix product or a boolean result."""
-    passes = _is_pointwise(node) or is_view(node) or is_reshape(node) or is_movement(node) or packet(node) in _MOVES
+    passes = has_pointwise_tag(node) or is_view(node) or is_reshape(node) or is_movement(node) or packet(node) in _MOVES
     return passes and (not is_tensor(node) or value(node).is_floating_point())
 
 
 def _tied_sources(node: Node, sides: list[set[Route]]) -> set[Node]:
     """Returns the tensors that two of the node's operands both follow from, in a way that can make them equal."""
     is_comparison = packet(node) in _COMPARISONS
-    if not (is_comparison or node.op == "output" or (_is_pointwise(node) and not is_from_backward(node))):
+    if not (is_comparison or node.op == "output" or (has_pointwise_tag(node) and not is_from_backward(node))):
         return set()
     pairs = ((a, b) for index, side in enumerate(sides) for other in sides[:index] for a in side for b in other)
     return {a[0] for a, b in pairs if a[0] is b[0] and (is_comparison or a[1] is not b[1])}

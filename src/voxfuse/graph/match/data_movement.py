@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from voxfuse._compat.eager import on_real_tensors
-from voxfuse.graph.match.aten_ops import is_reshape, unreshaped
+from voxfuse.graph.match.aten_ops import has_pointwise_tag, is_reshape, unreshaped
 from voxfuse.graph.match.nodes import (
     all_ones,
     aten,
@@ -31,7 +31,7 @@ from voxfuse.graph.match.nodes import (
 )
 from voxfuse.ir.region import Triple, triple
 
-_INDEXING = (aten._unsafe_index, aten.index)
+INDEXING = (aten._unsafe_index, aten.index)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Padding:
 
 
 def is_movement(node: Node) -> bool:
-    return packet(node) in (*_INDEXING, aten.cat, aten.constant_pad_nd)
+    return packet(node) in (*INDEXING, aten.cat, aten.constant_pad_nd)
 
 
 def _constant(node: Node, symbols: list[Any]) -> Any:
@@ -52,7 +52,7 @@ def _constant(node: Node, symbols: list[Any]) -> Any:
     if isinstance(value(node), torch.SymInt):
         symbols.append(value(node))
         return value(node).node.hint
-    is_arithmetic = torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_reshape(node)
+    is_arithmetic = has_pointwise_tag(node) or is_reshape(node)
     if not is_tensor(node) or not (is_arithmetic or packet(node) in (prims.iota, prims.convert_element_type)):
         return None
     inputs = {other: _constant(other, symbols) for other in node.all_input_nodes}
@@ -79,7 +79,7 @@ class _Indexing:
 
 
 def _indexings(node: Node) -> dict[int, _Indexing] | None:
-    if packet(node) not in _INDEXING or not len(shape(node)) == len(shape(node.all_input_nodes[0])) == 5:
+    if packet(node) not in INDEXING or not len(shape(node)) == len(shape(node.all_input_nodes[0])) == 5:
         return None
     indices = {axis: index for axis, index in enumerate(named_arguments(node)["indices"]) if index is not None}
     first, last = min(indices), max(indices)

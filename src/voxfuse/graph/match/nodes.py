@@ -163,6 +163,11 @@ class Builder:
         with self._graph.inserting_before(self._before):
             return self._record(self._graph.call_function(target, args, kwargs))
 
+    def arange(self, length: int, like: Node) -> Node:
+        """Returns the indices up to `length`, on the device of `like`."""
+        options = {"dtype": torch.int64, "device": device_of(like), "requires_grad": False}
+        return self(prims.iota.default, length, start=0, step=1, **options)
+
     def _record(self, node: Node) -> Node:
         node.meta.update({key: self._origin.meta[key] for key in _INHERITED_META if key in self._origin.meta})
         refresh(node, self._fake_mode)

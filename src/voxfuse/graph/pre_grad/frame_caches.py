@@ -6,12 +6,13 @@ Each layer keeps its last input frames in a list. The next call joins them to it
 import operator
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from voxfuse._compat import dynamo
 from voxfuse._compat.fx import PAD_FUNCTIONS
 from voxfuse.graph.match.nodes import aten, example, hint
+from voxfuse.graph.pre_grad.padding import pad_amounts
 
 _MOST_CACHED_FRAMES = 4
 _JOINS = (torch.cat, torch.concat)
@@ -24,8 +25,7 @@ def fix_cache_lengths(graph: Graph) -> None:
     A cache grows from one frame to two, which Dynamo takes for a sign that it may have any length.
     """
     pads = [node for node in graph.nodes if node.target in PAD_FUNCTIONS]
-    amounts = [map_arg(node.kwargs.get("pad") or node.args[1], example) for node in pads]
-    symbols = {symbol for each in amounts for amount in each for symbol in free_symbols(amount)}
+    symbols = {symbol for node in pads for amount in pad_amounts(node) for symbol in free_symbols(amount)}
     for size in map(example, graph.find_nodes(op="placeholder")):
         if isinstance(size, torch.SymInt) and size.node.expr in symbols and hint(size) <= _MOST_CACHED_FRAMES:
             int(size)  # Asking for the number makes Dynamo check it on later calls.

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from voxfuse.graph.match.aten_ops import emit_pool, is_reshape, read_pool, unreshaped
+from voxfuse.graph.match.aten_ops import emit_pool, has_pointwise_tag, is_reshape, read_pool, unreshaped
 from voxfuse.graph.match.convolution import CONVOLUTIONS, RANK, SPATIAL_ARGUMENTS
+from voxfuse.graph.match.data_movement import INDEXING
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -28,8 +29,6 @@ from voxfuse.graph.match.nodes import (
     value,
 )
 from voxfuse.ir.region import lifted
-
-_INDEXING = (aten._unsafe_index, aten.index)
 
 
 def _rank(node: Any) -> int:
@@ -57,7 +56,7 @@ def _only_changes_rank(node: Node) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
-    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not node.is_impure()
+    is_tagged = has_pointwise_tag(node) and not node.is_impure()
     return is_tagged or packet(node) in (prims.convert_element_type, aten.clone)
 
 
@@ -78,7 +77,7 @@ def _operands(node: Node) -> list[Node] | None:
         return alike
     if packet(node) is aten.constant_pad_nd:
         return first if len(named_arguments(node)["pad"]) <= 2 * (rank - 2) else None
-    if packet(node) in _INDEXING:
+    if packet(node) in INDEXING:
         indices = named_arguments(node)["indices"]
         is_spatial = indices[:2] == [None, None] and all(i is None or value(i).dtype == torch.int64 for i in indices)
         return first if is_spatial and _rank(first[0]) == rank else None
@@ -92,7 +91,7 @@ def _around_convolutions(graph: Graph) -> set[Node]:
     pending += [node for node in graph.nodes if pending and _only_changes_rank(node) and _rank(node.args[0]) == 5]
     # A causal decoder upsamples its first frame as an image, and then joins it to the others.
     frames = [node for node in graph.nodes if _only_changes_rank(node) and _rank(node) == 5]
-    pending += [node for node in frames if packet(unreshaped(node)) in _INDEXING]
+    pending += [node for node in frames if packet(unreshaped(node)) in INDEXING]
     while pending:
         if (node := pending.pop()) not in found and (operands := _operands(node)) is not None:
             found.add(node)

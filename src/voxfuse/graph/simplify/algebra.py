@@ -24,7 +24,6 @@ from voxfuse.graph.match.nodes import (
     is_tensor,
     is_volume,
     layout_hint,
-    prims,
     same_shape,
     shape,
     title,
@@ -125,8 +124,7 @@ def _average_under_taps(build: Builder, conv: ConvNode, input: Node, axis: int) 
     """Along one axis, what each tap reads on average over all outputs."""
     convolution, inputs, outputs = conv.convolution, shape(input)[2 + axis], shape(conv.node)[2 + axis]
     stride, device = convolution.stride[axis], value(input).device
-    index = build(prims.iota.default, inputs, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
-    index = build.reshape(index, (inputs, 1, 1)[: 3 - axis])
+    index = build.reshape(build.arange(inputs, input), (inputs, 1, 1)[: 3 - axis])
     zero, averages = build(aten.full.default, [], 0.0, dtype=torch.float32, device=device), []
     for tap in range(convolution.kernel[axis]):
         offset = tap * convolution.dilation[axis] - convolution.padding[axis]

@@ -19,11 +19,9 @@ from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
-    device_of,
     hint,
     named_arguments,
     packet,
-    prims,
     same,
     same_shape,
     shape,
@@ -178,11 +176,6 @@ def _read(node: Node, dtype: torch.dtype) -> Stretched:
     return (packet(node) is aten.cat and _read_cat(node, dtype)) or plain
 
 
-def _count(build: Builder, like: Node, length: int) -> Node:
-    options = {"dtype": torch.int64, "device": device_of(like), "requires_grad": False}
-    return build(prims.iota.default, length, start=0, step=1, **options)
-
-
 def _gather(build: Builder, node: Node, axis: int, index: Node, operation: object) -> Node:
     """Indexes one spatial axis. The prologue's reader and `explain` go by the name of the `operation`."""
     result = build(aten._unsafe_index.Tensor, node, [*[None] * (2 + axis), index])
@@ -195,12 +188,12 @@ def emit_stretched(build: Builder, source: Node, axes: Sequence[Stretch]) -> Nod
     node, zeros = source, [0] * 6
     for axis, each in enumerate(axes):
         if each.factor > 1:
-            index = _count(build, node, each.planes * each.factor)
+            index = build.arange(each.planes * each.factor, node)
             index = build(aten.div.Tensor_mode, index, each.factor, rounding_mode="floor")
             node = _gather(build, node, axis, index, aten.upsample_nearest3d.default)
     for axis, each in enumerate(axes):
         if each.edge == "Replicate":
-            index = build(aten.sub.Tensor, _count(build, node, each.length), each.before)
+            index = build(aten.sub.Tensor, build.arange(each.length, node), each.before)
             index = build(aten.clamp_max.default, build(aten.clamp_min.default, index, 0), shape(node)[2 + axis] - 1)
             node = _gather(build, node, axis, index, aten.replication_pad3d.default)
         elif each.edge:

@@ -24,11 +24,9 @@ from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import CHANNELS_LAST, Convolution, Piece, Prologue, Region, Triple, triple
 from voxfuse.ops.dispatch import FORCED, TUNING_POLICIES
-from voxfuse.ops.timers import CostModel
+from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
 from voxfuse.planner.tile import ceil_div
-
-_MARGIN = 1.1  # A rewrite that costs a pass must win by this factor, since either estimate may be off by as much.
 
 _WeightEdit = Callable[[Builder, Node], Node]
 
@@ -197,7 +195,7 @@ def _pays(new: _Layer, old: _Layer, conv: ConvNode, settings: CompileSettings) -
     """Dropping taps needs only a view of the weight, so it always pays, and is not worth the time of planning."""
     if not (new.sums_weights or new.upsampling):
         return True
-    return _seconds(new, conv, settings) * _MARGIN < _seconds(old, conv, settings)
+    return _seconds(new, conv, settings) * MARGIN < _seconds(old, conv, settings)
 
 
 def _read_layer(conv: ConvNode) -> _Layer | None:
