@@ -24,6 +24,12 @@ def voxfuse(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+def edited_candidate(model, old, new):
+    candidate = model.with_name("new.py")
+    candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
+    return candidate
+
+
 @pytest.fixture
 def model(tmp_path):
     members = "self.conv, self.norm = nn.Conv3d(3, 8, 3), nn.GroupNorm(2, 8)"
@@ -151,9 +157,8 @@ def test_export_does_not_overwrite_its_input(model):
         ("return self", "return 1 / 0 + self", "values"),
     ],
 )
-def test_check_judges_any_file(model, tmp_path, old, new, failure):
-    candidate = tmp_path / "new.py"
-    candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
+def test_check_judges_any_file(model, old, new, failure):
+    candidate = edited_candidate(model, old, new)
     result = voxfuse("check", model, candidate)
     assert result.exit_code == (1 if failure else 0), result.output
     assert (f"FAILED {failure}" if failure else "ok     gradients") in result.output
@@ -244,9 +249,8 @@ def test_check_says_when_pytorch_lacks_an_operator_in_float16(tmp_path):
         ("return self.norm", "torch.cuda.current_stream(); return self.norm", "needs a GPU"),
     ],
 )
-def test_check_does_not_judge_gpu_code_without_a_gpu(model, tmp_path, old, new, reason):
-    candidate = tmp_path / "new.py"
-    candidate.write_text(model.read_text().replace("class Model", "class ModelNew").replace(old, new))
+def test_check_does_not_judge_gpu_code_without_a_gpu(model, old, new, reason):
+    candidate = edited_candidate(model, old, new)
     assert_not_checked(voxfuse("check", model, candidate), reason)
 
 
