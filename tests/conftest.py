@@ -81,14 +81,18 @@ def device(request):
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
 
+@pytest.fixture
+def planner_decides(monkeypatch):
+    """The emulator would otherwise take every layer."""
+    monkeypatch.setattr(CompileSettings, "forces", lambda settings, _: settings.strict)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def lenient_device(request, monkeypatch):
+def lenient_device(request, planner_decides):
     """Runs the test as users do, without strict(), so that the planner may leave layers to PyTorch."""
     if request.param == "cuda":
         yield torch.device("cuda", 0)
         return
-    # The emulator would otherwise take every layer.
-    monkeypatch.setattr(CompileSettings, "forces", lambda settings, _: settings.strict)
     with voxfuse.emulate():
         yield torch.device("cpu")
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import metrics
+from torch._inductor import metrics, test_operators
 from torch._inductor.compile_fx import get_input_idxs_to_check
 from torch._inductor.utils import run_and_get_code
 from torch.utils._sympy.functions import Identity
@@ -90,6 +90,19 @@ def retained_graph_refused():
         return raises(lambda: compiled(x).sum().backward(retain_graph=True))
 
 
+def result_overwritten():
+    class Model(nn.Module):
+        def forward(self, x):
+            square = x @ x
+            return square.clone().unsqueeze(0), square.sin()
+
+    x = torch.rand(4, 4, requires_grad=True)
+    with torch._inductor.config.patch(force_disable_caches=True), voxfuse.emulate():
+        copy, sine = through_inductor(Model())(x)
+        (copy.sum() + sine.sum()).backward()
+    return not torch.allclose(copy[0], x @ x)
+
+
 def fails_or_traces_again_at_later_sizes():
     model = nn.Sequential(nn.Conv3d(2, 8, 2, 2), nn.Conv3d(8, 8, 2), nn.SiLU(), nn.Conv3d(8, 2, 1))
     compiled = through_inductor(model)
@@ -144,6 +157,31 @@ def sizes_in_64_bits():
     return "'ks0': 'i64'" in code
 
 
+def foreach_fusion_races(device="cuda"):
+    """The race itself may go unnoticed, so this asks whether the value that all parts read is made in their kernel."""
+
+    class Model(nn.Module):
+        def forward(self, x):
+            shared = test_operators.realize(x.exp())
+            return [shared + n for n in range(1, 5)]
+
+    with torch._inductor.config.patch(force_disable_caches=True), voxfuse.emulate():
+        _, (code,) = run_and_get_code(through_inductor(Model()), torch.ones(2, 3, device=device))
+    return code.count("@triton.jit") == 1
+
+
+def coalescing_of_free_sizes(device="cuda"):
+    class Model(nn.Conv3d):
+        def forward(self, x):
+            y = super().forward(x)
+            mask = y <= y.amin(2, keepdim=True)
+            return (y * mask).sum(2) / mask.sum(2)
+
+    model = through_inductor(Model(3, 3, 3, 2, 1, groups=3, device=device).requires_grad_(False))
+    with torch._inductor.config.patch(force_disable_caches=True), voxfuse.emulate():
+        return any(raises(model, torch.randn(shape, device=device)) for shape in [(2, 3, 4, 7, 6), (3, 3, 7, 10, 9)])
+
+
 def pool_index_over_one_element():
     model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.MaxPool3d(3, 2, 1, return_indices=True)).cuda()
     return torch.compile(model)(torch.randn(2, 2, 3, 3, 3, device="cuda"))[1].any()
@@ -158,17 +196,21 @@ PROVOCATIONS = {
     "BRANCH_ON_NUMPY_BOOL": branch_on_numpy_bool,
     "NUMPY_UNDER_A_MODE": numpy_under_a_mode,
     "RETAINED_GRAPH_REFUSED": retained_graph_refused,
+    "RESULT_OVERWRITTEN": result_overwritten,
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
     "SYMBOLIC_STRIDES_IGNORED": symbolic_strides_ignored,
     "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
     "PADDING_INSIDE_CAT": padding_inside_cat,
+}
+IN_TRITON_CODE = {
     "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,
     "SIZES_IN_64_BITS": sizes_in_64_bits,
+    "FOREACH_FUSION_RACES": foreach_fusion_races,
+    "COALESCING_OF_FREE_SIZES": coalescing_of_free_sizes,
     "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,
 }
 FAULTS = [name for name, each in vars(faults).items() if isinstance(each, faults.Fault)]
-IN_TRITON_CODE = ("PARAMETERS_ASSUMED_ALIGNED", "SIZES_IN_64_BITS", "POOL_INDEX_OVER_ONE_ELEMENT")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in IN_TRITON_CODE)) for n in FAULTS])
@@ -176,7 +218,8 @@ def test_a_workaround_acts_on_exactly_the_releases_that_need_it(name, monkeypatc
     fault = getattr(faults, name)
     is_worked_around = fault.is_present
     monkeypatch.setattr(fault, "is_present", False)
-    assert bool(PROVOCATIONS[name]()) == is_worked_around, "correct the range of releases in _compat/faults.py"
+    shows = bool((PROVOCATIONS | IN_TRITON_CODE)[name]())
+    assert shows == is_worked_around, "correct the range of releases in _compat/faults.py"
 
 
 @pytest.mark.gpu

@@ -94,7 +94,7 @@ def faults(case, network, compiled, device):
     [("cpu", seed) for seed in range(4 * SCALE)]
     + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(20 * SCALE)],
 )
-def test_random_models(device, seed, launches):
+def test_random_models(device, seed, launches, planner_decides):
     case = random_case(Random(8000 + seed))
     print(case)
     use_precision("tf32" if case.allows_tf32 else "ieee")

@@ -57,6 +57,15 @@ def test_every_map_has_its_peak(device, launches, dtype):
     assert len(launches) == 1
 
 
+@pytest.mark.gpu
+def test_the_gradient_of_an_extreme_finds_it_after_the_bias_of_a_fallback():
+    model = after(lambda y: y.amax(VOLUME), nn.Conv3d(64, 64, 1)).to("cuda", torch.bfloat16)
+    with voxfuse.watch() as seen:
+        voxfuse.optimize(model)(torch.randn(2, 64, 2, 3, 3).to("cuda", torch.bfloat16)).sum().backward()
+    assert "no clear gain" in str(seen)
+    assert model[0].bias.grad.eq(2).all()
+
+
 # ---- Precision ----
 
 
@@ -154,14 +163,21 @@ def test_results_that_are_views_have_pytorchs_strides_and_memory(device, launche
         def forward(self, x):
             between = self[0](x).tanh()
             variance = self[1](between).var(VOLUME, correction=0, keepdim=True)
-            return between[:, :1], between, between.flatten(2), variance, variance.unsqueeze(1)
+            small = between.mean(1), between.mean(2), between.mean(3), between.sum(4)
+            return between[:, :1], between, between.flatten(2), variance, variance.unsqueeze(1), *small
 
     model, x = Viewing(nn.Conv3d(2, 8, 1), nn.Conv3d(8, 8, 1)).to(device), torch.randn(2, 2, 2, 3, 4, device=device)
     theirs, ours = model(x), compiler(model)(x)
     assert [t.squeeze().stride() for t in ours] == [t.squeeze().stride() for t in theirs]
-    assert [t.data_ptr() for t in ours] == [ours[1].data_ptr()] * 3 + [ours[3].data_ptr()] * 2
+    assert [t.data_ptr() for t in ours[:5]] == [ours[1].data_ptr()] * 3 + [ours[3].data_ptr()] * 2
     torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
     assert len(launches) == 2
+
+
+def test_the_backward_pass_leaves_a_returned_view_of_an_image_alone(device, launches, full_float32):
+    model = after(lambda y: (y.unsqueeze(1), y.sin(), y.mean(1), y.mean(2), y.sum(3)), nn.Conv2d(3, 3, 3)).to(device)
+    assert_matches_float64(model, [torch.randn(2, 3, 6, 7, device=device)], compiler=through_inductor)
+    assert len(launches) == 3
 
 
 def test_parameters_may_lose_their_alignment(device, launches, full_float32):

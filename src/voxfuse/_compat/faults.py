@@ -47,6 +47,8 @@ NUMPY_UNDER_A_MODE = Fault()
 
 # Once a backward pass is compiled to overwrite its saved tensors, `retain_graph=True` raises.
 RETAINED_GRAPH_REFUSED = Fault()
+# Once a copy is dropped, a result may be a view of a saved tensor, which the backward pass is still let overwrite.
+RESULT_OVERWRITTEN = Fault()
 # The backward graph builds in the strides that channels-last saved tensors have at the traced sizes.
 SAVED_STRIDES_FIXED = Fault()
 # Comparing two symbolic strides also tries their remainder, which can crash.
@@ -61,6 +63,10 @@ PADDING_INSIDE_CAT = Fault()
 PARAMETERS_ASSUMED_ALIGNED = Fault()
 # Triton kernels compute every address in 64 bits, once a size is free.
 SIZES_IN_64_BITS = Fault()
+# It fuses a value into one part of a foreach kernel while another part reads it, and the parts run in any order.
+FOREACH_FUSION_RACES = Fault()
+# Its search for coalesced accesses raises where two parts of a kernel write one symbolic size in different ways.
+COALESCING_OF_FREE_SIZES = Fault(fixed_in=(2, 13))
 # Over a single element, Triton code drops a max pool's padding mask, and its index lies outside the input.
 POOL_INDEX_OVER_ONE_ELEMENT = Fault()
 

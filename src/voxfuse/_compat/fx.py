@@ -1,5 +1,6 @@
 """The private APIs with which our passes read and edit an ATen graph."""
 
+import math
 from typing import Any
 
 import torch._inductor.inductor_prims
@@ -29,6 +30,8 @@ OUTPUT_STRIDES = "original_output_strides"
 VISIBLE_OUTPUTS = "user_visible_output_idxs"
 # The partitioner follows the CheckpointPolicy under this key.
 RECOMPUTE = "recompute"
+# This key is our own. A foreach operator that has it gets a kernel to itself.
+FUSES_WITH_NOTHING = "voxfuse fuses with nothing"
 
 
 def is_from_backward(node: Node) -> bool:
@@ -44,9 +47,17 @@ def schema_arguments(node: Node) -> list[Any]:
     return node.target._schema.arguments  # type: ignore[union-attr, no-any-return]
 
 
+class _SizeOperators(PythonReferenceAnalysis):
+    """PyTorch's own class cannot trace the truncation that a fractional scale factor puts into a size."""
+
+    @staticmethod
+    def trunc_to_int(size: Any, dtype: torch.dtype) -> Any:
+        return size.tracer.create_proxy("call_function", math.trunc, (size,), {})
+
+
 def emit_size(expression: Any, symbols: dict[Any, Proxy]) -> Node:
     """Appends the nodes that compute a symbolic size from its symbols, and returns the last one."""
-    return sympy_interp(PythonReferenceAnalysis, symbols, expression).node  # type: ignore[no-any-return]
+    return sympy_interp(_SizeOperators, symbols, expression).node  # type: ignore[no-any-return]
 
 
 def visible_results(graph: Graph) -> list[Node]:

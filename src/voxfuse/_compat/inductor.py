@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import sympy
 from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch._inductor import config, ir
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
@@ -25,6 +26,7 @@ from torch.utils._sympy.functions import Identity
 
 from voxfuse._compat import faults
 from voxfuse._compat.realizing import realizing
+from voxfuse._compat.scheduling import scheduling
 from voxfuse._compat.triton_code import narrow_sizes
 
 # The settings of Inductor that hold a pass over the joint graph, and one over each graph after partitioning.
@@ -38,10 +40,24 @@ def compile_module(
     settings: Mapping[str, Any],
     autograd_settings: Mapping[str, Any],
     decompositions: dict[Any, Callable[..., Any]] | None,
+    refresh_views: Callable[[Graph], None],
 ) -> Callable[..., Any]:
     """Traces Dynamo's graph to ATen, and gives each forward, backward or inference graph to `compile_one`."""
-    with autograd_config.patch(dict(autograd_settings)), _without_range_warnings():
+    with autograd_config.patch(dict(autograd_settings)), _without_range_warnings(), _before_donation(refresh_views):
         return compile_fx(module, inputs, compile_one, dict(settings), decompositions)  # type: ignore[return-value]
+
+
+def _before_donation(prepare: Callable[[Graph], None]) -> AbstractContextManager[Any]:
+    """Runs `prepare` on the forward graph, just before AOTAutograd picks the saved tensors that may be overwritten."""
+    collect = graph_compile.collect_bw_donated_buffer_idxs
+
+    def prepare_and_collect(module: GraphModule, *rest: Any) -> Any:
+        prepare(module.graph)
+        return collect(module, *rest)
+
+    if not faults.RESULT_OVERWRITTEN.is_present:
+        return nullcontext()
+    return patch.object(graph_compile, "collect_bw_donated_buffer_idxs", prepare_and_collect)
 
 
 @contextmanager
@@ -174,6 +190,7 @@ def generate_code(
         _comparing_strides_by_size(),
         comparable_offsets(),
         realizing(),
+        scheduling(),
         narrow_sizes(),
         _without_range_warnings(),
     ):

@@ -18,6 +18,7 @@ from voxfuse.backend.guards import add_guards
 from voxfuse.backend.inductor import InductorCompiler
 from voxfuse.backend.sizes import factor_sizes, with_quotients
 from voxfuse.config import CompileSettings, unsupported_reason
+from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.nodes import example
 from voxfuse.graph.pipeline import Phase, run_passes
 from voxfuse.graph.post_grad.realize import THRESHOLDS
@@ -77,7 +78,8 @@ def _compile(
         options, autograd_options = {**THRESHOLDS, **options}, {**PARTITIONING, **autograd_options}
     with progress.phase("tracing the operators and their gradients"):
         table = decompositions() if has_volumes else None
-        return with_quotients(compile_module(module, inputs, compiler, options, autograd_options, table), divisors)
+        compiled = compile_module(module, inputs, compiler, options, autograd_options, table, refresh_views)
+        return with_quotients(compiled, divisors)
 
 
 def _as_traced(module: GraphModule) -> Compiled:

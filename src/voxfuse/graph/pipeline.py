@@ -12,6 +12,7 @@ from voxfuse.graph.fusion.backward import split_backward
 from voxfuse.graph.fusion.choice import timer_of
 from voxfuse.graph.fusion.fallback import lower_fallbacks
 from voxfuse.graph.fusion.fuse import fuse_regions
+from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.comparisons import mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import device_of
@@ -82,6 +83,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, compute_compared_values_once),
     Pass(Phase.POST_GRAD, lower_fallbacks),
     Pass(Phase.POST_GRAD, batch_small_values),
+    Pass(Phase.POST_GRAD, refresh_views),
 )
 
 

@@ -22,6 +22,11 @@ from voxfuse.ir.layout import dense_strides
 from voxfuse.ir.region import CHANNELS_LAST
 
 
+def _is_only_channels_last(node: Node) -> bool:
+    """A volume of one position is contiguous too, and cuDNN then gives other strides than PyTorch's fakes promise."""
+    return is_channels_last(node) and not value(node).is_contiguous()
+
+
 def _split_off_bias(conv: ConvNode, bias: Node) -> None:
     """Makes the bias a separate addition, which the next kernel can fuse. cuDNN would need a pass of its own for it."""
     build = Builder(conv.node)
@@ -46,7 +51,9 @@ def prepare_for_cudnn(conv: ConvNode) -> None:
         return
     if conv.bias is not None:
         _split_off_bias(conv, conv.bias)
-    if is_channels_last(conv.input) and not value(conv.weight).is_contiguous(memory_format=torch.channels_last_3d):
+    if _is_only_channels_last(conv.input) and not value(conv.weight).is_contiguous(
+        memory_format=torch.channels_last_3d
+    ):
         _convert_weight(conv)
 
 
@@ -57,7 +64,7 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
     gradient in one pass, and give it the parameter's strides in another.
     """
     like = value(weight)
-    if not is_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
+    if not _is_only_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
         return
     strides = list(dense_strides(like.shape, CHANNELS_LAST))
     blank = Builder(weight, call)(
@@ -72,7 +79,7 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
 
 def _as_image(build: Builder, volume: Node) -> Node:
     """A view of channels-last axes gives a batch of one a small stride, and PyTorch would then copy the tensor."""
-    if value(volume).is_contiguous() or not is_channels_last(volume):
+    if not _is_only_channels_last(volume):
         return build(aten.squeeze.dim, volume, 2)
     pixels = build(aten.squeeze.dim, build(aten.permute.default, volume, list(CHANNELS_LAST)), 1)
     return build(aten.permute.default, pixels, [0, 3, 1, 2])

@@ -5,11 +5,13 @@ gradient. A launch for each takes the host far longer than it takes the GPU.
 """
 
 import operator
+from collections import Counter
 from math import prod
 
 from torch.fx import Graph, Node
 
-from voxfuse._compat.fx import REALIZE
+from voxfuse._compat.fx import FUSES_WITH_NOTHING, REALIZE
+from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.aten_ops import inductor_can_fuse, is_float, is_reshape, read_pointwise, unreshaped
 from voxfuse.graph.match.nodes import Builder, aten, shape
 
@@ -26,6 +28,7 @@ def _together(values: list[Node], before: Node, sources: set[Node]) -> None:
     """Passes the values through a foreach multiplication by 1, so that Inductor computes them all in one kernel."""
     build = Builder(values[0], before)
     batch = build(aten._foreach_mul.Scalar, values, 1)
+    batch.meta[FUSES_WITH_NOTHING] = True
     for index, node in enumerate(values):
         result = build(operator.getitem, batch, index)
         node.replace_all_uses_with(result, lambda user: user is not batch and user not in sources)
@@ -61,7 +64,11 @@ def _batch_last_values(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if (is_reshape(node) or inductor_can_fuse(node)) and _is_small(node) and late.issuperset(node.users):
             late.add(node)
-    values = [node for node in output.all_input_nodes if node in late and unreshaped(node) in late]
+    # The batch would give a result and a view of it separate memory.
+    sharers = Counter(map(base_of, output.all_input_nodes))
+    values = [
+        node for node in output.all_input_nodes if late >= {node, unreshaped(node)} and sharers[base_of(node)] == 1
+    ]
     if len(values) >= _FEWEST_VALUES:
         _together(values, output, late - {output})
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from voxfuse import ops
 from voxfuse._compat.fx import REALIZE, ROUND_AS_EAGER
 from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
-from voxfuse.graph.match.comparisons import is_compared
+from voxfuse.graph.match.comparisons import is_compared, mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import (
     Builder,
@@ -84,6 +84,7 @@ def compute_compared_values_once(graph: Graph) -> None:
 
     Inductor would recompute the value for each user, and skip its rounding to 16 bits for some of them.
     """
+    mark_compared_values(graph)  # Fusion has added nodes, such as the bias of a convolution that falls back.
     for node in graph.nodes:
         if is_compared(node) and node.op == "call_function" and is_tensor(node):
             node.meta[ROUND_AS_EAGER] = True

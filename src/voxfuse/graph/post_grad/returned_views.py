@@ -7,12 +7,23 @@ its gaps, and a view that needs another order would be copied apart from its bas
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from voxfuse._compat.fx import REALIZE, visible_results
 from voxfuse.graph.match.aliasing import is_view
-from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, has_strides, value
+from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, has_strides, hint, value
+
+
+def _copy_like(node: Node, like: Tensor) -> Node:
+    """Inductor works out the fake values of new nodes again, so the operators themselves must give the strides."""
+    build, order = Builder(node, node.next), sorted(range(like.dim()), key=lambda axis: -hint(like.stride()[axis]))
+    dense = build(aten.clone.default, build(aten.permute.default, node, order), memory_format=torch.contiguous_format)
+    restored = build(aten.permute.default, dense, sorted(range(like.dim()), key=order.__getitem__))
+    copy = build(aten.mul.Tensor, restored, 1)  # Unlike a clone, a product is never dropped.
+    copy.meta[REALIZE] = True
+    return copy
 
 
 @contextmanager
@@ -36,8 +47,6 @@ def returned_views_kept(graph: Graph) -> Iterator[set[Node]]:
     yield kept
     for base, before in bases.items():
         if not has_strides(base, before.stride()):
-            copy = Builder(base, base.next)(aten.mul.Tensor, base, 1)  # Unlike a clone, a product is never dropped.
-            copy.meta.update({"val": before, REALIZE: True})
-            base.replace_all_uses_with(copy, kept.__contains__)
+            base.replace_all_uses_with(_copy_like(base, before), kept.__contains__)
     for node in reversed(copies):
         erase_if_dead(node)

@@ -39,6 +39,12 @@ def _lifted_shape(sizes: Sequence[Any]) -> list[Any]:
     return [*sizes[:2], *[1] * (5 - len(sizes)), *sizes[2:]]
 
 
+def _lifted_format(node: Node) -> torch.memory_format | None:
+    if value(node).is_contiguous():
+        return torch.contiguous_format
+    return torch.channels_last_3d if value(node).is_contiguous(memory_format=torch.channels_last) else None
+
+
 def _is_low_convolution(node: Node) -> bool:
     return node.target in CONVOLUTIONS and _rank(named_arguments(node)["weight"]) in (3, 4)
 
@@ -165,9 +171,9 @@ class _Lifter:
         volume = result = self._lifted(node, build)
         if is_tensor(node):
             result = _lowered(volume, _rank(node), build)
-            # PyTorch has no channels-last for signals, so their volumes may have got other strides.
-            if value(node).is_contiguous() and not has_strides(result, value(node).stride()):
-                volume = build(aten.clone.default, volume, memory_format=torch.contiguous_format)
+            # PyTorch has no channels-last for signals, and an axis of length 1 can hide it, so strides may differ.
+            if not has_strides(result, value(node).stride()) and (layout := _lifted_format(node)):
+                volume = build(aten.clone.default, volume, memory_format=layout)
                 result = _lowered(volume, _rank(node), build)
         for built in build.built:
             built.meta.update({key: each for key, each in node.meta.items() if key not in ("val", "tensor_meta")})

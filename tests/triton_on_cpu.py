@@ -1,0 +1,126 @@
+"""A pytest plugin with which Inductor writes Triton for CPU tensors, as it does for a GPU's, and Triton interprets it.
+
+Inductor schedules and fuses differently for Triton than for C++, so most of its faults on a GPU show here too. It needs
+a CUDA build of PyTorch, which brings Triton, but no GPU:
+
+    PYTHONPATH=tests python -m pytest -p triton_on_cpu tests/test_random_models.py
+"""
+
+import inspect
+import math
+import os
+import random
+import tempfile
+
+os.environ.update(TRITON_INTERPRET="1", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp(), TORCHINDUCTOR_COMPILE_THREADS="1")
+
+import numpy
+import torch
+import triton.language as tl
+from torch._inductor import config, decomposition, ir, lowering, scheduler
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.cuda_combined_scheduling import CUDACombinedScheduling
+from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch.utils import _triton
+from triton.runtime import interpreter
+
+_BLOCKS = {
+    "XBLOCK": 256,
+    "YBLOCK": 32,
+    "ZBLOCK": 16,
+    "R0_BLOCK": 64,
+    "R1_BLOCK": 16,
+    "RSPLIT_SIZE": 16,
+    "NUM_STAGES": 1,
+}
+
+
+class Kernel:
+    """Stands in for Inductor's autotuner. Blocks run in a random order, which shows a race between them."""
+
+    def __init__(self, function, meta):
+        self.function, self.meta = function, meta
+
+    def run(self, *arguments, stream=None):
+        names = list(inspect.signature(self.function.fn).parameters)
+        blocks = _BLOCKS | {"XBLOCK": 1} if "RSPLIT_SIZE" in names else _BLOCKS
+        blocks = blocks | ((self.meta.get("combo_grid_meta") or {}).get("default_config") or {})
+        sizes = dict(zip(names, arguments, strict=False))
+        sizes |= dict(zip(self.meta.get("extra_launcher_args", ()), arguments[len(sizes) :], strict=False))
+        grid = triton_heuristics.GridExpr.from_meta(self.meta, blocks).eval_slow(sizes | blocks)
+        order = random.Random(0).sample(range(grid[0]), grid[0])
+        builder = interpreter.interpreter_builder
+        builder.set_grid_idx = lambda x, y, z: type(builder).set_grid_idx(builder, order[x], y, z)
+        with numpy.errstate(all="ignore"):
+            self.function[grid](**{name: sizes[name] if name in sizes else blocks[name] for name in names})
+
+
+class Libdevice:
+    """The interpreter has no libdevice, so PyTorch computes its functions."""
+
+    def __getattr__(self, name):
+        names = {"nearbyint": "round", "llrint": "round", "finitef": "isfinite", "div_rn": "div"}
+        function = getattr(torch, names.get(name, name))
+
+        def call(*operands):
+            arrays = [each.handle.data if isinstance(each, tl.tensor) else numpy.float32(each) for each in operands]
+            result = function(*(torch.from_numpy(numpy.array(each)) for each in arrays))
+            like = max((each for each in operands if isinstance(each, tl.tensor)), key=lambda t: math.prod(t.shape))
+            dtype = tl.int1 if result.dtype == torch.bool else like.dtype
+            handle = interpreter.TensorHandle(result.numpy(), dtype)
+            return tl.tensor(handle, tl.block_type(dtype, list(result.shape)) if like.shape else dtype)
+
+        return call
+
+
+def _convert(values, source, target, rounding, convert=interpreter._convert_float):
+    """The interpreter's own conversion to bfloat16 truncates."""
+    if (source, target) != (tl.float32, tl.bfloat16):
+        return convert(values, source, target, rounding)
+    return torch.from_numpy(numpy.array(values)).bfloat16().view(torch.uint16).numpy()
+
+
+def _reduce_by_halves(self, operands):
+    """The interpreter's own reduction combines one element at a time, which takes minutes."""
+    operands, axis = self.unravel(operands, self.axis)
+    while operands[0].handle.data.shape[axis] > 1:
+        halves = [[self.to_tensor(half, t.dtype) for half in numpy.split(t.handle.data, 2, axis)] for t in operands]
+        combined = self.combine_fn.fn(*(pair[0] for pair in halves), *(pair[1] for pair in halves))
+        operands = combined if isinstance(combined, tuple) else (combined,)
+    return [self.to_tensor(t.handle.data if self.keep_dims else t.handle.data.squeeze(axis), t.dtype) for t in operands]
+
+
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """NumPy 2.4 no longer takes an array of one element as the bound of a loop."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _as_on_a_gpu(module, name):
+    """Compiles a function again, with its tests for a CPU turned off."""
+    function = inspect.unwrap(getattr(module, name))
+    source = inspect.getsource(function).replace('.type == "cpu"', ".type == None")
+    scope = dict(vars(module))
+    exec("from __future__ import annotations\n" + source[source.index("def ") :], scope)
+    function.__code__ = scope[name].__code__
+
+
+config.cpu_backend = "triton"
+config.layout_optimization = config.cpp.weight_prepack = False
+interpreter._convert_float, interpreter.ReduceOps.generic_reduce = _convert, _reduce_by_halves
+interpreter._patch_lang_tensor = _patch_tensor
+triton_helpers.libdevice = Libdevice()
+triton_helpers.set_driver_to_cpu = lambda: None
+_triton.triton_hash_with_backend = lambda: "interpreter"
+for _name in "pointwise", "reduction", "persistent_reduction", "foreach", "split_scan", "cooperative_reduction":
+    setattr(triton_heuristics, _name, lambda inductor_meta, **_: lambda function: Kernel(function, inductor_meta))
+AsyncCompile.triton = lambda self, name, source, **_: getattr(PyCodeCache.load(source), name)
+for _module in scheduler, ir, lowering, decomposition:
+    _module.is_gpu = lambda device: device is not None
+scheduler.BaseSchedulerNode.is_cpu = lambda self: False
+scheduler.Scheduler.create_backend = lambda self, device: (
+    scheduler.V.graph.add_device_info(device),
+    CUDACombinedScheduling(self),
+)[1]
+_as_on_a_gpu(lowering, "cat")
