@@ -28,6 +28,11 @@ VF_DEVICE void numbers(Recorder& record, float a, float b) {
   record(round_tf32(a)), record(widen_half(halves)), record(widen_half(halves >> 16));
   record(bits_float(brains << 16)), record(bits_float(brains & 0xffff0000u));
   record(max_keeping_nan(a, b)), record(min_keeping_nan(a, b));
+  const unsigned bytes = narrow_to_bytes<Float8>(a, b);
+  record(widen_byte<Float8>(bytes)), record(widen_byte<Float8>(bytes >> 8));
+  const unsigned negated = 0x80008000u, half = narrow_pair<Half>(0.5f, 0.5f), brain = narrow_pair<BFloat16>(0.5f, 0.5f);
+  record(widen_half(fma_pair<Half>(halves, half, (halves >> 16) ^ negated)));
+  record(bits_float(fma_pair<BFloat16>(brains, brain, (brains >> 16) ^ negated) << 16));
   record(flushing_exp2(a)), record(flushing_reciprocal(a)), record(approximate_reciprocal(a)), record(approximate_rsqrt(a));
   record(shuffle_xor(a, 5)), record(uniform(thread_index()));
 }

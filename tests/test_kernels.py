@@ -32,6 +32,7 @@ from voxfuse.ir.region import (
     Region,
 )
 from voxfuse.ops.loader import LoadedProgram
+from voxfuse.planner.conv import search
 from voxfuse.planner.plan import all_plans, search_plans
 from voxfuse.runtime import emulator
 from voxfuse.runtime.headers import with_headers
@@ -40,7 +41,7 @@ REDUCTIONS = {"Sum": torch.sum, "Mean": torch.mean, "Max": torch.amax, "Min": to
 
 
 def layout_of(tensor):
-    return Layout.strided(tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], tensor.data_ptr())
+    return Layout.strided(tensor.shape, tensor.stride(), str(tensor.dtype).removeprefix("torch."), tensor.data_ptr())
 
 
 def random_gpu(random, device):
@@ -53,9 +54,9 @@ def with_random_index(random, problem):
     return problem
 
 
-def run_random_plan(random, problem, inputs, weight, operands):
+def run_random_plan(random, problem, inputs, weight, operands, only=None):
     gpu = random_gpu(random, weight.device)
-    plan = random.choice([*all_plans(problem, gpu), *search_plans(problem, gpu)])
+    plan = random.choice(list(filter(only, [*all_plans(problem, gpu), *search_plans(problem, gpu)])))
     print(problem, plan, plan.schedule, sep="\n")
     outputs = [
         torch.empty_permuted(layout.shape, output.order, dtype=getattr(torch, output.dtype), device=weight.device)
@@ -288,3 +289,73 @@ def test_every_orientation_of_an_image(device, transposed):
                 )
                 program([first], result, [second], [])
                 assert relative_error(result, exact_weight.grad) < 1e-5
+
+
+def uses_winograd(plan):
+    return plan.kernel.gemm.winograd
+
+
+@pytest.fixture
+def narrow_winograd(monkeypatch):
+    """Layers as wide as those that the planner offers it for would take the emulator minutes."""
+    monkeypatch.setattr(search, "_WINOGRAD_CHANNELS", 8)
+
+
+@seeds(on_emulator=5, on_gpu=60)
+def test_winograd(device, seed, narrow_winograd):
+    """A forward pass reads a prologue, and a transposed convolution stands for dgrad. Both add an operand."""
+    random = Random(4000 + seed)
+    precision, transposed = random.choice(["float16", "bfloat16"]), seed % 3 == 2
+    prologue, tensors, exact = random_prologue(random, DTYPES[precision], device)
+    prologue = replace(prologue, edges=("Zeros",) * 3) if transposed or exact.shape[2] < 3 else prologue
+    tensors = [tensor.clone(memory_format=torch.channels_last_3d) for tensor in tensors]
+    input, outputs = Layout.joined(prologue, list(map(layout_of, tensors))), random.choice([8, 24, 40])
+    kernel, padding = (3, *random.choices([1, 3], k=2)), random.choice([1, 2] if exact.shape[2] > 3 else [2])
+    shape = (exact.shape[1], outputs) if transposed else (outputs, exact.shape[1])
+    weight = scattered(random, (*shape, *kernel), DTYPES[precision], device)
+    padding = 2 - padding if transposed else padding
+    convolution = Convolution.of_weight(weight.shape, (1,), (padding, 0, 0), (1,), transposed, 1)
+    if transposed:
+        expected = torch.conv_transpose3d(exact, weight.cpu().double(), padding=(padding, 0, 0))
+    else:
+        mode = prologue.edges[0].lower().replace("zeros", "constant")
+        expected = torch.conv3d(torch.nn.functional.pad(exact, [0] * 4 + [padding] * 2, mode), weight.cpu().double())
+    operand = scattered(random, expected.shape, DTYPES[precision], device)
+    region = replace(Region.plain(convolution, precision, CHANNELS_LAST, has_bias=True), prologue=prologue)
+    problem = RegionProblem(region, input, (layout_of(operand),), tuple(expected.shape[2:]), True)
+    (output,) = run_random_plan(random, problem, tensors, weight, [operand], uses_winograd)
+    assert relative_error(output, expected + operand.cpu()) < TOLERANCES[precision]
+
+
+def test_winograd_keeps_large_values_finite_and_earlier_planes_apart_from_later_ones(device, narrow_winograd):
+    input = torch.full((1, 8, 8, 3, 3), 6e4, device=device).half().contiguous(memory_format=torch.channels_last_3d)
+    input[:, :, 1], input[:, :, 5] = -6e4, torch.nan
+    weight = torch.full((8, 8, 3, 1, 1), 2**-6, device=device).half()
+    convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1)
+    problem = RegionProblem(Region.plain(convolution, "float16", CHANNELS_LAST), layout_of(input), (), (6, 3, 3), True)
+    (output,) = run_random_plan(Random(0), problem, [input], weight, [], uses_winograd)
+    expected = torch.conv3d(input.cpu().double(), weight.cpu().double())
+    torch.testing.assert_close(output.cpu().double(), expected, rtol=1e-3, atol=0, equal_nan=True)
+
+
+@seeds(on_emulator=3, on_gpu=30)
+def test_operands_in_shared_memory(device, seed):
+    """One of the two differs from sample to sample, and the last block has fewer channels than the others."""
+    random = Random(6000 + seed)
+    precision, channels = random.choice(["tf32", "bfloat16"]), random.choice([64, 96, 120])
+    input, weight = (
+        scattered(random, (n, 96, *size), DTYPES[precision], device)
+        for n, size in [(3, (2, 5, 9)), (channels, (1, 1, 1))]
+    )
+    operands = [
+        scattered(random, (n, channels, 1, 1, 1), dtype, device) for n, dtype in [(3, torch.float32), (1, input.dtype)]
+    ]
+    exprs = Expr("convolution"), Expr("operand"), Expr("Multiply", (0, 1)), Expr("operand"), Expr("Add", (2, 3))
+    output = Output(4, channels, "float32", random.choice([DEFAULT_ORDER, CHANNELS_LAST]))
+    region = Region(Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1), exprs, (output,))
+    problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), (2, 5, 9), True)
+    (result,) = run_random_plan(
+        random, problem, [input], weight, operands, lambda plan: plan.kernel.visitors[0].kind == "SharedOperand"
+    )
+    exact = torch.conv3d(input.cpu().double(), weight.cpu().double()) * operands[0].cpu() + operands[1].cpu()
+    assert relative_error(result, exact) < TOLERANCES[precision]

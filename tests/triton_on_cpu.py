@@ -21,6 +21,7 @@ from torch._inductor import config, decomposition, ir, lowering, scheduler
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.cuda_combined_scheduling import CUDACombinedScheduling
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.utils import _triton
 from triton.runtime import interpreter
@@ -118,6 +119,7 @@ for _name in "pointwise", "reduction", "persistent_reduction", "foreach", "split
 AsyncCompile.triton = lambda self, name, source, **_: getattr(PyCodeCache.load(source), name)
 for _module in scheduler, ir, lowering, decomposition:
     _module.is_gpu = lambda device: device is not None
+GraphLowering.is_unspec_arg = lambda self, name: False
 scheduler.BaseSchedulerNode.is_cpu = lambda self: False
 scheduler.Scheduler.create_backend = lambda self, device: (
     scheduler.V.graph.add_device_info(device),

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from voxfuse._compat import eager
-from voxfuse.ir.dtypes import ELEMENT_BYTES
+from voxfuse.ir.dtypes import DTYPES
 from voxfuse.planner.arch import H100, OLDEST_CAPABILITY, Gpu, describe_gpu, describe_unknown_gpu, is_known
 
 # It has few SMs, so that persistent blocks take several work tiles even at sizes that a CPU can emulate.
 EMULATED_GPU = replace(H100, multiprocessors=4)
-DTYPE_NAMES = {getattr(torch, name): name for name in ELEMENT_BYTES}
+DTYPE_NAMES = {getattr(torch, name): name for name, dtype in DTYPES.items() if not dtype.is_operand_only}
 # NVIDIA's libraries read this once, as they load.
 _TF32_IS_OVERRIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
@@ -139,12 +139,13 @@ class CompileSettings(NamedTuple):
     launch: LaunchSettings
     assumed_gpu: Gpu | None = None  # The plans are for this GPU, wherever the tensors are.
     tune: bool | None = None  # This is the argument of `optimize`.
+    precision: str | None = None  # So is this.
     may_launch: bool = True  # `explain` launches nothing, so it knows only the timings that are cached.
     is_rehearsal: bool = False  # The passes run on a copy of the graph, only to find the kernels that will be timed.
 
     @staticmethod
-    def current(tune: bool | None = None) -> "CompileSettings":
-        return CompileSettings(switches.strict, switches.emulate, LaunchSettings.current(), tune=tune)
+    def current(tune: bool | None = None, precision: str | None = None) -> "CompileSettings":
+        return CompileSettings(switches.strict, switches.emulate, LaunchSettings.current(), None, tune, precision)
 
     def gpu(self, device: torch.device) -> Gpu:
         return self.assumed_gpu or gpu_of(device)

@@ -3,7 +3,7 @@
 import warnings
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -28,7 +28,14 @@ def _lacks_triton() -> bool:
     return is_missing
 
 
-def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None, tune: bool | None = None) -> Model:
+def optimize(
+    model: Model,
+    *,
+    compile: bool = True,
+    dynamic: bool | None = None,
+    tune: bool | None = None,
+    precision: Literal["fp8"] | None = None,
+) -> Model:
     """Runs the model's convolutions, and what surrounds them, on fused kernels. Changes it in place and returns it.
 
     Compilation happens at the first call. Parameters and `state_dict` are untouched. A copy or a pickle of the model
@@ -36,7 +43,8 @@ def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None,
 
     With `compile=False` nothing is traced or fused, and each convolution runs as a drop-in does. With `dynamic=True`
     the first graph already serves every size, and with `dynamic=False` each size gets its own. With `tune=True`
-    kernels are chosen by timing them, which is the default on a GPU that the cost model was not fitted to.
+    kernels are chosen by timing them, which is the default on a GPU that the cost model was not fitted to. With
+    `precision="fp8"` the wide layers multiply in FP8, which is for inference and needs a GPU from sm_89 on.
     """
     _require_module(model)
     if not isinstance(compile, bool):
@@ -44,11 +52,15 @@ def optimize(model: Model, *, compile: bool = True, dynamic: bool | None = None,
     for name, given in (("dynamic", dynamic), ("tune", tune)):
         if not (given is None or isinstance(given, bool)):
             raise TypeError(f"{name} must be True, False or None, not {given!r}")
+    if precision not in (None, "fp8"):
+        raise ValueError(f'precision must be "fp8" or None, not {precision!r}')
+    if precision and (not compile or _lacks_triton()):
+        raise ValueError('precision="fp8" rounds its operands in compiled graphs, so it needs compile=True and Triton')
     warn_if_untested()
     if compile and not _lacks_triton():
         from voxfuse.api.compilers import fusing_compiler  # This takes seconds to load.
 
-        entry.install(model, fusing_compiler(dynamic, tune))
+        entry.install(model, fusing_compiler(dynamic, tune, precision))
     else:
         entry.install(model, entry.Compiler(None, tune=tune))
     return model

@@ -61,10 +61,11 @@ def compiler_with(inner: Backend, dynamic: bool | None, **others: Any) -> Compil
 
 
 @cache
-def _backend(tune: bool | None) -> Backend:
+def _backend(tune: bool | None, precision: str | None) -> Backend:
     """Dynamo shares a function's graphs between models only if their backend is the same object."""
-    return patches.mark_backend(lambda module, inputs: backend.compile_graph(module, inputs, tune=tune))  # type: ignore[no-any-return]
+    options: dict[str, Any] = {"tune": tune, "precision": precision}
+    return patches.mark_backend(lambda module, inputs: backend.compile_graph(module, inputs, **options))  # type: ignore[no-any-return]
 
 
-def fusing_compiler(dynamic: bool | None, tune: bool | None) -> Compiler:
-    return compiler_with(_backend(tune), dynamic, tune=tune)
+def fusing_compiler(dynamic: bool | None, tune: bool | None, precision: str | None) -> Compiler:
+    return compiler_with(_backend(tune, precision), dynamic, tune=tune, precision=precision)

@@ -52,6 +52,7 @@ class Compiler:
     tracing_errors: tuple[type[Exception], ...] = ()
     tier: Callable[[str, bool | None], EagerTier] = EagerTier
     tune: bool | None = None
+    precision: str | None = None
 
 
 @never_compiled

@@ -41,6 +41,8 @@ class Explanation:
             f"Graphs: {self._graphs}. Graph breaks: {len(self._breaks)}.",
             *(f"  {reason}" for reason in self._breaks),
         ]
+        if in_fp8 := total(lambda each: each.is_in_fp8):
+            lines.append(f"{in_fp8} of these calls have FP8 operands.")
         if ours := total(lambda each: each.seconds):
             theirs = total(lambda each: each.pytorch_seconds)
             lines.append(
@@ -80,7 +82,10 @@ class _Planning:
         from voxfuse.backend import plan_graph
 
         fakes = [result.meta["example_value"] for result in module.graph.output_node().args[0]]  # type: ignore[union-attr]
-        decisions = plan_graph(module, inputs, self.settings)
+        # The eager tier has no FP8.
+        decisions = plan_graph(
+            module, inputs, self.settings._replace(precision=None) if self.eager_reason else self.settings
+        )
         self.graphs += bool(decisions) and not self.eager_reason
 
         def count_in_place_of_running(*_: Any) -> list[Any]:
@@ -106,7 +111,7 @@ def _planned(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     paths = {str(id(x)): path for path, module in twin.named_modules() for x in (module, *module.parameters(False))}
     own = entry.entry_of(model)
-    settings = CompileSettings.current(own.compiler.tune if own else None)
+    settings = CompileSettings.current(own.compiler.tune, own.compiler.precision) if own else CompileSettings.current()
     planning = _Planning(settings._replace(assumed_gpu=gpu, may_launch=False), paths)
     backend = patches.mark_backend(lambda module, inputs: planning.backend(module, inputs))
     lone_calls: dict[str, Callable[..., Any]] = {}

@@ -102,6 +102,20 @@ def _raising(error: BaseException) -> Compiled:
     return call
 
 
+def _refusal_of_fp8(module: GraphModule, settings: CompileSettings) -> RuntimeError | None:
+    convolutions = (node for node in _nodes_of(module) if node.target in (*FUNCTIONS, convolve))
+    for output in map(example, convolutions if settings.precision else ()):
+        emulating = settings.emulate or bool(settings.assumed_gpu)
+        if output.requires_grad:
+            reason: str | None = "it has no gradients. Call the model under torch.no_grad()"
+        elif not (reason := unsupported_reason(output.device, output.dtype, emulating)):
+            gpu = settings.gpu(output.device)
+            reason = None if gpu.has_fp8 else f"it needs a GPU from sm_89 on, and this one is {gpu.architecture}"
+        if reason:
+            return RuntimeError(f'voxfuse cannot run this call with precision="fp8": {reason}')
+    return None
+
+
 def _is_thin_subclass(argument: Any) -> bool:
     """Dynamo has already traced such a subclass's `__torch_function__`, and it has no `__torch_dispatch__`."""
     is_subclass = isinstance(argument, torch.Tensor) and type(argument) not in PLAIN_TYPES
@@ -133,11 +147,14 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     tune: bool | None = None,
+    precision: str | None = None,
 ) -> Compiled:
     """`mode` and `options` are those of `torch.compile`, and go to Inductor."""
     faults.warn_if_untested()
-    settings, options = CompileSettings.current(tune), inductor_options(mode, options)
+    settings, options = CompileSettings.current(tune, precision), inductor_options(mode, options)
     add_guards(settings)
+    if error := _refusal_of_fp8(module, settings):
+        return _raising(error)
     compiler = _compiler_for(module, settings)
     if isinstance(compiler, interpreter.Interpreter) and not (settings.emulate or settings.strict):
         return _as_traced(module)
@@ -149,6 +166,8 @@ def compile_graph(
 
 def plan_graph(module: GraphModule, inputs: Sequence[Any], settings: CompileSettings) -> list[Decision]:
     """Returns what would become of each convolution, in the backward graph too."""
+    if error := _refusal_of_fp8(module, settings):
+        raise error
     compiler = interpreter.Interpreter(settings)
     _compile(module, inputs, settings, compiler, {}, {"force_non_lazy_backward_lowering": True})
     return compiler.decisions

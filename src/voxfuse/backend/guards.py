@@ -7,7 +7,7 @@ from voxfuse.config import CompileSettings
 
 def add_guards(settings: CompileSettings) -> None:
     def still_hold() -> bool:
-        current = CompileSettings.current(settings.tune)
+        current = CompileSettings.current(settings.tune, settings.precision)
         if is_in_backward():
             # A checkpoint runs the graph again on autograd's thread, which has none of the caller's switches.
             current = current._replace(strict=settings.strict, emulate=settings.emulate)

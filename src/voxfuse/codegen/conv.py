@@ -19,7 +19,12 @@ from voxfuse.planner.tile import CELL_BYTES, ceil_div
 from voxfuse.runtime.launch import Launch
 
 _MAIN_LOOPS = {"wgmma": "WgmmaLoop", "mma.sync": "MmaSyncLoop"}
-_VISITOR_HEADERS = {"BufferedStore": "buffered_store", "Pool": "pool", "VolumeReduction": "statistics"}
+_VISITOR_HEADERS = {
+    "BufferedStore": "buffered_store",
+    "SharedOperand": "shared_operand",
+    "Pool": "pool",
+    "VolumeReduction": "statistics",
+}
 _FORMS = {
     "operand": "operand{operand}.read(place)",
     "constant": "scalar({constant})",
@@ -31,10 +36,12 @@ def _statistic(output: Output) -> str:
     return "Welford" if output.reduction == "Moments" else f"Total<{output.reduction}>"
 
 
-def _visitor_type(visitor: Visitor, output: Output | None) -> str:
+def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) -> str:
     element, channels = CPP_TYPES[visitor.dtype], "G::kThreadChannels" if visitor.per_channel else "1"
     runs = f"{visitor.run_columns}, {visitor.run_channels}"
-    if output is None:
+    if visitor.kind == "SharedOperand":
+        arguments = f"{element}, {scratch_offset}"
+    elif output is None:
         arguments = f"{element}, {channels}" + f", {runs}" * (visitor.kind == "VolumeOperand")
     elif output.window:
         window = ", ".join(map(str, (*output.window, output.ragged))).lower()
@@ -51,7 +58,7 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     region = kernel.region
     operands = len(kernel.visitors) - len(region.outputs)
     names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
-    types = list(map(_visitor_type, kernel.visitors, [None] * operands + [*region.outputs]))
+    types = list(map(_visitor_type, kernel.visitors, [None] * operands + [*region.outputs], kernel.scratch_offsets))
 
     def writes(expr: int) -> list[str]:
         return [f"output{i}.write(place, v{expr});" for i, output in enumerate(region.outputs) if output.expr == expr]
@@ -64,9 +71,10 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     targets = [indices.get(f"{name}_states", indices[name]) for name in names]
     initialisers = ", ".join(f"{name}{{{{tensors[{index}]}}}}" for name, index in zip(names, targets, strict=True))
     scratch = ", ".join(f"decltype({name})::kScratchBytes" for name in names[operands:])
+    scratch = " + ".join([f"largest({scratch})", *(f"decltype({name})::kScratchBytes" for name in names[:operands])])
     members = [
         *(f"{visitor} {name};" for visitor, name in zip(types, names, strict=True)),
-        f"static constexpr int kScratchBytes = largest({scratch});\n",
+        f"static constexpr int kScratchBytes = {scratch};\n",
         f"VF_DEVICE explicit Epilogue(const Tensor* tensors) : {initialisers} {{}}\n",
         "template <class Visit>",
         f"VF_DEVICE void for_each_visitor(const Visit& visit) {{ {', '.join(f'visit({name})' for name in names)}; }}\n",
@@ -85,6 +93,7 @@ def _config(kernel: ConvKernel, tensors: Sequence[TensorArgument]) -> str:
         "group_outputs": convolution.group_outputs,
         "merged_groups": gemm.merged_groups,
         "block_channels": gemm.block_channels,
+        "winograd": gemm.winograd,
         **asdict(kernel.arrangement),
         "resident_weights": kernel.resident_weights,
         "packs_own_weights": kernel.packs_own_weights,
@@ -137,5 +146,6 @@ def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layou
         "\n".join(entry_point(launch, call) for launch, call in calls.items()),
     ]
     includes = ["conv/kernel", "common/operations", *(f"epilogue/{header}" for header in sorted(headers))]
+    includes += ["conv/winograd"] * kernel.gemm.winograd
     sizes = size_arguments(problem.input, problem.size, schedule)
     return Program(translation_unit(name, includes, definitions), tuple(calls), sizes, tensors, workspace_bytes)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from textwrap import indent
 
+from voxfuse.ir.dtypes import DTYPES
 from voxfuse.ir.region import Expr
 
-CPP_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16", "int32": "int", "int64": "long long"}
+CPP_TYPES = {name: dtype.cpp_type for name, dtype in DTYPES.items()} | {"int32": "int", "int64": "long long"}
 
 
 def float_literal(value: float) -> str:

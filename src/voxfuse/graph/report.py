@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from voxfuse.graph.match.nodes import hint, shape
+from voxfuse.ir.dtypes import FP8
 from voxfuse.ir.problem import Problem, RegionProblem
 from voxfuse.ir.region import Convolution, Output
 from voxfuse.ops import watching
@@ -41,8 +42,13 @@ class Decision:
     eager_reason: str | None = None  # This says why it is in no graph.
     is_decided_at_run_time: bool = False
 
+    @property
+    def is_in_fp8(self) -> bool:
+        return self.problem is not None and self.problem.input.dtype == FP8
+
     def __str__(self) -> str:
         rows = [("stays with PyTorch", self.fallback or ""), ("kernel", str(self.plan or ""))]
+        rows += [("precision", "FP8 operands")] * self.is_in_fp8
         if self.plan:
             source = "measured" if self.is_measured else "estimated"
             rows.append(
@@ -75,7 +81,11 @@ def undecided(title: str, node: Node, convolution: Convolution, input: Node, out
 def outcomes_of(decisions: Iterable[Decision]) -> list[watching.Outcome]:
     """Returns what one run of the graph adds to a `watch()`. An operator that decides as it runs counts itself."""
     return [
-        (watching.PYTORCH if each.fallback else watching.FUSED, each.title, each.fallback or "")
+        (
+            watching.PYTORCH if each.fallback else watching.FUSED,
+            each.title + ", in FP8" * each.is_in_fp8,
+            each.fallback or "",
+        )
         for each in decisions
         if not each.is_decided_at_run_time
     ]

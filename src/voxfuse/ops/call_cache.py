@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from voxfuse._compat.eager import is_intercepted, layout_guards
-from voxfuse.config import DTYPE_NAMES
 from voxfuse.ir.layout import VECTOR_BYTES, Layout
 
 _CACHED_CALLS = 4096
@@ -71,4 +70,4 @@ def layout_of(signature: Signature) -> Layout:
         shape, strides = torch.Size((1, *shape)), (0, *strides)
     missing = 5 - len(shape)
     sizes, steps = (*shape[:2], *[1] * missing, *shape[2:]), (*strides[:2], *[0] * missing, *strides[2:])
-    return Layout.strided(sizes, steps, DTYPE_NAMES[dtype], address)
+    return Layout.strided(sizes, steps, str(dtype).removeprefix("torch."), address)

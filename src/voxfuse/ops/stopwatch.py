@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from voxfuse._compat.eager import function_modes_disabled, on_real_tensors
+from voxfuse.ir.dtypes import DTYPES
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import Problem, WgradProblem
 from voxfuse.ops.loader import LoadedProgram
@@ -42,20 +43,23 @@ def _seconds(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[f
     return [median(start.elapsed_time(end) for start, end in events[1:]) / 1e3 for events in runs]
 
 
-def _random(layout: Layout, device: torch.device) -> Tensor:
+def _noise(shape: Sequence[int], dtype: str, device: torch.device) -> Tensor:
     """Tensor cores run faster on zeros. The generator is not the user's, whose numbers must stay the same."""
-    values = torch.empty(layout.span, dtype=getattr(torch, layout.dtype), device=device)
+    drawn = torch.float16 if DTYPES[dtype].is_operand_only else getattr(torch, dtype)
+    return torch.randn(shape, generator=torch.Generator(device), dtype=drawn, device=device).to(getattr(torch, dtype))
+
+
+def _random(layout: Layout, device: torch.device) -> Tensor:
     # An axis of length 1 has stride 0 in a layout, and PyTorch would then not recognise channels-last.
     strides, inner = list(layout.strides), 1
     for axis in (1, 4, 3, 2, 0) if layout.strides[1] == 1 else (4, 3, 2, 1, 0):
         strides[axis] = strides[axis] if layout.shape[axis] > 1 else inner
         inner = strides[axis] * layout.shape[axis]
-    return values.normal_(generator=torch.Generator(device)).as_strided(layout.shape, strides)
+    return _noise((layout.span,), layout.dtype, device).as_strided(layout.shape, strides)
 
 
 def _weight(problem: Problem, device: torch.device) -> Tensor:
-    weight = torch.empty(problem.convolution.weight_shape, dtype=getattr(torch, problem.input.dtype), device=device)
-    return weight.normal_(generator=torch.Generator(device))
+    return _noise(problem.convolution.weight_shape, problem.input.dtype, device)
 
 
 def time_plans(problem: Problem, plans: Sequence[Plan[Any]], device: torch.device) -> list[float]:

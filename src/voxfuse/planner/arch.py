@@ -8,6 +8,7 @@ SECTOR_BYTES = 32
 LINE_BYTES = 128
 LAUNCH_SECONDS = 2.5e-6
 OLDEST_CAPABILITY = 80
+_FIRST_WITH_FP8 = 89
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Gpu:
     def architecture(self) -> str:
         """The target that kernels are compiled for, such as "sm_90a"."""
         return f"sm_{self.capability}{self.target_suffix}"
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= _FIRST_WITH_FP8
 
     @property
     def bandwidth(self) -> float:

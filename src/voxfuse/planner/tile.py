@@ -248,7 +248,7 @@ def tile_over(
     cell_channels = CELL_BYTES // layout.element_bytes
     load_channels = gcd(layout.vector_length(CHANNEL), merged_channels)
     lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and merged_channels > cell_channels else 1
-    channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes == 2 and load_channels > 1
+    channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes < 4 and load_channels > 1
     counts = channels, merged_channels, chunks, tf32_parts, load_channels, lanes, skew
     return Tile(layout.dtype, index, *axes, *counts, copied=copied, prologue=layout.prologue)
 

@@ -16,6 +16,7 @@ from voxfuse.graph.fusion.backward import IS_DGRAD
 from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
+from voxfuse.graph.fusion.fp8 import Fp8Candidate
 from voxfuse.graph.fusion.lower import Lowering
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
 from voxfuse.graph.match.aten_ops import is_reshape, read_pointwise
@@ -92,6 +93,21 @@ def _stops(node: Node, reason: str) -> list[str]:
     return [f"{title(node)}: {reason}"] * (node.op != "output")
 
 
+def _in_fp8(
+    conv: ConvNode, moving: PrologueCandidate, decision: Decision, settings: CompileSettings
+) -> tuple[Lowering, Decision] | None:
+    """Returns the layer with FP8 operands, if that was asked for and beats what `decision` holds."""
+    if settings.precision != "fp8" or not (candidate := Fp8Candidate.of(moving)):
+        return None
+    timer, lowering = timer_of(settings, device_of(conv.node)), _largest_that_fits(conv, candidate, settings)
+    problem = lowering.problem(settings)
+    seconds = timer.best_plan(problem).schedule.seconds + candidate.rounding_seconds(timer.gpu)
+    if seconds >= decision.seconds and not settings.forces(device_of(conv.node)):
+        return None
+    decision = replace(decision, fallback=None, read_through=candidate.titles)
+    return lowering, replace(decision, seconds=seconds, is_measured=timer.is_measured(problem))
+
+
 def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
     name = f"input gradient of {conv.convolution.adjoint()}" if conv.node.meta.get(IS_DGRAD) else str(conv.convolution)
     decision, rules = undecided(name, conv.node, conv.convolution, conv.input, conv.node), list(rules_of(conv.node))
@@ -109,11 +125,14 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         timer,
         forced=conv.forced or settings.forces(device_of(conv.node)),
     )
-    if candidate is None:
+    if quantized := _in_fp8(conv, choices[-1], decision, settings):
+        lowering, decision = quantized
+    elif candidate:
+        lowering = Lowering(group, candidate)
+    else:
         prepare_for_cudnn(conv)
         return replace(decision, rules=tuple(rules), is_decided_at_run_time=conv.node.target is ops.convolve)
 
-    lowering = Lowering(group, candidate)
     if _should_recompute(lowering, settings):
         _recompute(lowering.group)
         lowering, rules = _largest_that_fits(conv, lowering.candidate, settings), [*rules, "recompute the convolution"]

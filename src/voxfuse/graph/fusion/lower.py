@@ -60,6 +60,7 @@ class Lowering:
         self._operands: list[tuple[Node, int]] = []  # Each comes with the number of axes to append to it.
         self.index_of: dict[Node, int] = {}
         self._exprs = [Expr("convolution")]
+        self._sums = self._add(Expr("Multiply", (0, self._add(Expr("operand"))))) if candidate.scale_layout else 0
         # This holds the output for each node that the kernel replaces. A mean and a variance share one output, so
         # each also has its index along that output's depth axis.
         self._results: dict[Node, tuple[Output, int | None]] = {}
@@ -104,7 +105,9 @@ class Lowering:
     def _compute(self, member: Node) -> int:
         conv = self.group.conv
         if member is conv.node:
-            return 0 if conv.bias is None else self._add(Expr("Add", (0, self._read(conv.bias, axes_after=3))))
+            if conv.bias is None:
+                return self._sums
+            return self._add(Expr("Add", (self._sums, self._read(conv.bias, axes_after=3))))
         if reduction := read_reduction(member):
             return self._add(Expr("channels", (self._index_of(reduction.source),), reduction=reduction.kind))
         if member in self.group.borrowed and is_copy(member):
@@ -137,8 +140,8 @@ class Lowering:
         return Output(output.expr, output.channels, "float32", reduction=reduction.kind), None
 
     def problem(self, settings: CompileSettings) -> RegionProblem:
-        operands = tuple(layout_hint(operand, axes_after) for operand, axes_after in self._operands)
-        return self.group.conv.problem(self.region, self.candidate.layout, operands, settings)
+        operands = self.candidate.scale_layout, *(layout_hint(operand, after) for operand, after in self._operands)
+        return self.group.conv.problem(self.region, self.candidate.layout, tuple(filter(None, operands)), settings)
 
     def install(self, plan: Plan[Any]) -> None:
         """Replaces the group's nodes with a call of `run_region`.
@@ -148,15 +151,9 @@ class Lowering:
         conv, build = self.group.conv, Builder(self.group.conv.node)
         operands = [build.reshape(node, padded_shape(node, 5 - after) + (1,) * after) for node, after in self._operands]
         size = list(shape(conv.node)[2:])
-        call = build(
-            ops.run_region,
-            as_text(self.region),
-            self.candidate.arguments(build),
-            conv.weight,
-            operands,
-            size,
-            plan.config.as_text(),
-        )
+        inputs, weight, scales = self.candidate.region_arguments(build, conv.weight)
+        arguments = as_text(self.region), inputs, weight, scales + operands, size, plan.config.as_text()
+        call = build(ops.run_region, *arguments)
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}
         for node, (output, moment) in self._results.items():
             result = _finished(build, node, outputs[output], output.reduction) if output.ragged else outputs[output]

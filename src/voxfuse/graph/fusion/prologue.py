@@ -60,6 +60,11 @@ class PrologueCandidate:
     def layout(self) -> Layout:
         return Layout.joined(self.prologue, [self._layout_of(slot) for slot in range(len(self.tensors))])
 
+    @property
+    def scale_layout(self) -> Layout | None:
+        """The layout of the factors by which the epilogue must first multiply the sums, if there are any."""
+        return None
+
     def _writing_seconds(self, reader: Node, gpu: Gpu) -> float:
         """Estimates the time to materialise the pieces that this candidate reads.
 
@@ -91,6 +96,10 @@ class PrologueCandidate:
             )
 
         return [argument(slot, node) for slot, node in enumerate(self.tensors)]
+
+    def region_arguments(self, build: Builder, weight: Node) -> tuple[list[Node], Node, list[Node]]:
+        """Returns a region's inputs, its weight, and the factors of `scale_layout`."""
+        return self.arguments(build), weight, []
 
 
 def _is_like(piece: Node, input: Node) -> bool:

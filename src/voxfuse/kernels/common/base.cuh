@@ -29,12 +29,17 @@ struct BFloat16 {
   unsigned short bits;
 };
 
+// This is FP8 with four bits of exponent and three of mantissa (e4m3).
+struct Float8 {
+  unsigned char bits;
+};
+
 template <int Count>
 struct Words {
   unsigned at[Count];
 };
 
-// A packet is what one memory access of `Bytes` moves. Two bytes travel in the low half of a word.
+// A packet is what one memory access of `Bytes` moves. Fewer than four travel in the low bytes of a word.
 template <int Bytes>
 using Packet = Words<(Bytes + 3) / 4>;
 
@@ -45,6 +50,17 @@ template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
+
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choice<First, A, B>::Type;
 
 template <int Value>
 struct Constant {

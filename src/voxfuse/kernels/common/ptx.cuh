@@ -55,10 +55,33 @@ VF_DEVICE unsigned narrow_pair(float low, float high) {
   return pair;
 }
 
+// Computes a * b + c on both 16-bit numbers of a word, with one rounding.
+template <class T>
+VF_DEVICE unsigned fma_pair(unsigned a, unsigned b, unsigned c) {
+  if constexpr (kSame<T, Half>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 VF_DEVICE float widen_half(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+// These two are templates so that only a kernel which uses them needs a GPU with FP8. A pair fills 16 bits.
+template <class T>
+VF_DEVICE unsigned narrow_to_bytes(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T>
+VF_DEVICE float widen_byte(unsigned short bits) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
+  return widen_half(halves);
 }
 
 #define VF_UNARY(name, instruction)                          \
@@ -88,7 +111,9 @@ VF_DEVICE Packet<Bytes> load_global(const void* from, bool wanted) {
   Packet<Bytes> packet = {};
   unsigned* to = packet.at;
   const int p = wanted;
-  if constexpr (Bytes == 2)
+  if constexpr (Bytes == 1)
+    asm(VF_IF("%2", "ld.global.nc.L2::128B.u8 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+  else if constexpr (Bytes == 2)
     asm(VF_IF("%2", "ld.global.nc.L2::128B.u16 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
   else if constexpr (Bytes == 4)
     asm(VF_IF("%2", "ld.global.nc.L2::128B.b32 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
@@ -241,6 +266,7 @@ template <class T>
 VF_DEVICE void mma(float* d, const Words<4>& a, const Words<2>& b) {
   if constexpr (kSame<T, float>) VF_MMA("m16n8k8", "tf32.tf32");
   else if constexpr (kSame<T, Half>) VF_MMA("m16n8k16", "f16.f16");
+  else if constexpr (kSame<T, Float8>) VF_MMA("m16n8k32", "e4m3.e4m3");
   else VF_MMA("m16n8k16", "bf16.bf16");
 }
 
@@ -300,6 +326,7 @@ VF_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::
   if constexpr (N == n) {                                                            \
     if constexpr (kSame<T, float>) VF_WGMMA(n, "k8.f32.tf32.tf32", "");              \
     else if constexpr (kSame<T, Half>) VF_WGMMA(n, "k16.f32.f16.f16", ", 0, 0");     \
+    else if constexpr (kSame<T, Float8>) VF_WGMMA(n, "k32.f32.e4m3.e4m3", "");       \
     else VF_WGMMA(n, "k16.f32.bf16.bf16", ", 0, 0");                                 \
   }
 #define VF_WGMMA_TRANSPOSED(n, types)                                                                            \

@@ -31,6 +31,7 @@ VF_DEVICE Index offset_of(const Tensor& tensor, int sample, int channel, int dep
 template <class T, int Count>
 VF_DEVICE float unpack(const Words<Count>& packet, int index) {
   if constexpr (kSame<T, float>) return bits_float(packet.at[index]);
+  if constexpr (kSame<T, Float8>) return widen_byte<T>(packet.at[index / 4] >> index % 4 * 8);
   const unsigned word = packet.at[index / 2];
   if constexpr (kSame<T, Half>) return widen_half(index % 2 ? word >> 16 : word);
   return bits_float(index % 2 ? word & 0xffff0000u : word << 16);
@@ -42,6 +43,11 @@ VF_DEVICE Packet<Count * sizeof(T)> pack(const float (&values)[Count]) {
   if constexpr (kSame<T, float>) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) packet.at[i] = float_bits(values[i]);
+  } else if constexpr (kSame<T, Float8>) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4)
+      packet.at[i / 4] =
+          narrow_to_bytes<T>(values[i], values[i + 1]) | narrow_to_bytes<T>(values[i + 2], values[i + 3]) << 16;
   } else {
 #pragma unroll
     for (int i = 0; i < Count; i += 2) packet.at[i / 2] = narrow_pair<T>(values[i], values[smaller(i + 1, Count - 1)]);

@@ -25,6 +25,11 @@ struct DepthAxis : Spec {
   }
 };
 
+template <class G>
+struct DirectSum;
+template <class G>
+struct WinogradSum;
+
 template <class Config>
 struct Geometry : Config {
   using C = Config;
@@ -34,17 +39,18 @@ struct Geometry : Config {
   using Depth = DepthAxis<typename C::DepthSpec>;
   using Rows = typename Input::Rows;
   using Columns = typename Input::Columns;
+  using DepthSum = Either<C::kWinograd, WinogradSum<Geometry>, DirectSum<Geometry>>;
 
   // ---- N and K. A block computes one N tile, which is kBlockChannels outputs of one merged group. ----
   static constexpr int kMergedOutputs = C::kMergedGroups * C::kGroupOutputs;
   static constexpr int kNTilesPerGroup = ceil_div(kMergedOutputs, C::kBlockChannels);
   static constexpr int kNTiles = ceil_div(C::kGroups, C::kMergedGroups) * kNTilesPerGroup;
   static constexpr int kWeightTiles = kNTiles;
-  static constexpr int kKTiles = Input::kChannelTiles;
+  static constexpr int kKTiles = (C::kWinograd ? 4 : 1) * Input::kChannelTiles;
   static constexpr bool kWholeNTiles = C::kGroups % C::kMergedGroups == 0 && kMergedOutputs % C::kBlockChannels == 0;
   static constexpr int kThreadChannels = C::kBlockChannels / 4;
   // The four lanes of a quad hold alternating runs of channels, so that a channels-last store fills whole sectors.
-  static constexpr int kChannelRun = smaller(kThreadChannels & -kThreadChannels, Input::kCellChannels);
+  static constexpr int kChannelRun = smaller(kThreadChannels & -kThreadChannels, smaller(Input::kCellChannels, 8));
   static VF_CONSTEXPR int channel_of(int quad_lane, int index) {
     return (index / kChannelRun * 4 + quad_lane) * kChannelRun + index % kChannelRun;
   }
@@ -93,11 +99,12 @@ struct Geometry : Config {
   }
 
   // ---- Weights. Those of one K tile are packed as [part][mma][side][column]. Unless all are resident in shared
-  // memory, each stage holds its own behind the input's tile. ----
+  // memory, each stage holds its own behind the input's tile, or behind the two that Winograd's sum combines. ----
+  static constexpr int kInputBytes = (C::kWinograd ? 2 : 1) * Input::kTileBytes;
   static VF_CONSTEXPR int weight_cells() { return mmas_before(kPhases) * 2 * kGemmN; }
   static VF_CONSTEXPR int k_tile_weight_bytes() { return Input::kTf32Parts * weight_cells() * kCellBytes; }
   static VF_CONSTEXPR int resident_bytes() { return C::kResidentWeights ? kKTiles * k_tile_weight_bytes() : 0; }
-  static VF_CONSTEXPR int stage_bytes() { return Input::kTileBytes + (C::kResidentWeights ? 0 : k_tile_weight_bytes()); }
+  static VF_CONSTEXPR int stage_bytes() { return kInputBytes + (C::kResidentWeights ? 0 : k_tile_weight_bytes()); }
 };
 
 }  // namespace voxfuse

@@ -1,8 +1,7 @@
 // Packing rearranges the weights into the cells that the tensor cores read: [N tile][K tile][part][mma][side][column].
 // It runs on every call, since an optimizer can change weights without leaving a trace.
 #pragma once
-#include "geometry.cuh"
-#include "../pipeline/scheduler.cuh"
+#include "direct.cuh"
 
 namespace voxfuse {
 
@@ -31,17 +30,19 @@ VF_DEVICE void pack_cell(const Tensor& weight, int n_tile, unsigned index, const
   float values[Input::kCellChannels];
 #pragma unroll
   for (int i = 0; i < Input::kCellChannels; ++i) {
-    const Source source = Input::source_of(k_tile, unit.chunk * Input::kCellChannels + i);
+    const Source source = Input::source_of(k_tile % Input::kChannelTiles, unit.chunk * Input::kCellChannels + i);
     const int group_input = source.channel % G::kGroupInputs;
     // Merged groups make a block-diagonal matrix.
     const bool wanted = unit.exists && source.exists && output < G::kMergedOutputs && group < G::kGroups &&
                         source.channel / G::kGroupInputs == output / G::kGroupOutputs;
     constexpr bool kTransposed = G::Depth::kTransposed;
-    const long long offset = offset_of<long long>(
-        weight, kTransposed ? group * G::kGroupInputs + group_input : group * G::kGroupOutputs + group_output,
-        kTransposed ? group_output : group_input, depth_tap + source.plane_tap, unit.row_tap + source.row_tap,
-        unit.column_tap + source.column_tap);
-    values[i] = load_one<Element>(element_at<Element>(weight, offset), wanted);
+    values[i] = G::DepthSum::weight(k_tile, depth_tap + source.plane_tap, [&](int plane_tap) {
+      const long long offset = offset_of<long long>(
+          weight, kTransposed ? group * G::kGroupInputs + group_input : group * G::kGroupOutputs + group_output,
+          kTransposed ? group_output : group_input, plane_tap, unit.row_tap + source.row_tap,
+          unit.column_tap + source.column_tap);
+      return load_one<Element>(element_at<Element>(weight, offset), wanted);
+    });
   }
 
 #pragma unroll
@@ -54,13 +55,22 @@ VF_DEVICE void pack_cell(const Tensor& weight, int n_tile, unsigned index, const
   }
 }
 
+// Returns the cell of an N tile that a thread packs. Neighbouring threads take the taps of one output channel, which lie
+// together in the filter, and two such channels fill each sector that they write.
+template <class G>
+VF_DEVICE unsigned cell_of_thread(unsigned thread) {
+  constexpr unsigned kColumns = G::kBlockChannels, kLines = G::kKTiles * G::weight_cells() / kColumns;
+  return thread / 2 % kLines * kColumns + thread / 2 / kLines * 2 + thread % 2;
+}
+
 // Packs all weights into the workspace, as a launch of its own. One thread packs one cell.
 template <class G, int Tensors>
 VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
   constexpr long long kNTileCells = G::kKTiles * G::weight_cells();
   const long long index = (long long)block_index() * kWarpgroup + thread_index(), n_tile = index / kNTileCells;
+  const unsigned own = cell_of_thread<G>(index % kNTileCells);
   if (n_tile < G::kNTiles)
-    pack_cell<G>(arguments.tensors[G::kWeightIndex], n_tile, index % kNTileCells, [&](int offset, const Cell& cell) {
+    pack_cell<G>(arguments.tensors[G::kWeightIndex], n_tile, own, [&](int offset, const Cell& cell) {
       const long long to = n_tile * kNTileCells * G::Input::kTf32Parts + offset;
       store_global<kCellBytes>(element_at<Cell>(arguments.tensors[G::kWorkspaceIndex], to), cell, true);
     });

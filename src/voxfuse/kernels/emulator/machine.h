@@ -4,7 +4,13 @@
 
 namespace emulator {
 
-enum class Operand { kTf32, kHalf, kBFloat16 };
+enum class Operand { kTf32, kHalf, kBFloat16, kFloat8 };
+
+inline float float8_value(unsigned char bits) {
+  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+  const float size = exponent ? ((8 + mantissa) << exponent) * 0x1p-10f : mantissa * 0x1p-9f;
+  return (bits & 0x7f) == 0x7f ? __builtin_nanf("") : bits & 0x80 ? -size : size;
+}
 
 int thread_index();
 int block_index();

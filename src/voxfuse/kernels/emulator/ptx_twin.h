@@ -59,6 +59,31 @@ unsigned narrow_pair(float low, float high) {
   return round_bits(low, 16) >> 16 | round_bits(high, 16);
 }
 
+template <class T>
+unsigned fma_pair(unsigned a, unsigned b, unsigned c) {
+  const auto at = [](unsigned pair, int shift) {
+    return kSame<T, Half> ? widen_half(pair >> shift) : bits_float(pair >> shift << 16);
+  };
+  return narrow_pair<T>(at(a, 0) * at(b, 0) + at(c, 0), at(a, 16) * at(b, 16) + at(c, 16));
+}
+
+template <class T>
+float widen_byte(unsigned short bits) { return emulator::float8_value(bits); }
+
+// Finds the nearest of the 127 finite magnitudes, and the even one of two.
+template <class T>
+unsigned narrow_to_bytes(float low, float high) {
+  const auto nearest = [](float value) {
+    unsigned bits = value == value ? 0 : 0x7f;
+    for (; bits < 0x7e; ++bits) {
+      const float middle = (emulator::float8_value(bits) + emulator::float8_value(bits + 1)) / 2;
+      if (fabsf(value) < middle || (fabsf(value) == middle && bits % 2 == 0)) break;
+    }
+    return bits | (value == value ? float_bits(value) >> 31 << 7 : 0);
+  };
+  return nearest(low) | nearest(high) << 8;
+}
+
 inline float flushed(float a) { return fabsf(a) < 0x1p-126f ? copysignf(0, a) : a; }
 inline float flushing_exp2(float a) { return flushed(exp2f(a)); }
 inline float flushing_reciprocal(float a) { return flushed(1 / flushed(a)); }
@@ -109,9 +134,10 @@ Words<Matrices> load_matrices(unsigned row) {
 }
 
 template <class T>
-constexpr emulator::Operand kOperand = kSame<T, float>  ? emulator::Operand::kTf32
-                                       : kSame<T, Half> ? emulator::Operand::kHalf
-                                                        : emulator::Operand::kBFloat16;
+constexpr emulator::Operand kOperand = kSame<T, float>    ? emulator::Operand::kTf32
+                                       : kSame<T, Half>   ? emulator::Operand::kHalf
+                                       : kSame<T, Float8> ? emulator::Operand::kFloat8
+                                                          : emulator::Operand::kBFloat16;
 
 template <class T>
 void mma(float* d, const Words<4>& a, const Words<2>& b) { emulator::mma(kOperand<T>, d, a.at, b.at); }

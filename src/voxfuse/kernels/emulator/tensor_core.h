@@ -28,16 +28,18 @@ inline float half_value(std::uint16_t bits) {
 template <int Lines>
 struct Matrix {
   int depth;  // The size of K.
-  double at[16][Lines];
+  double at[32][Lines];
 
   template <class CellsOf>
-  Matrix(Operand type, const CellsOf& cells_of) : depth(type == Operand::kTf32 ? 8 : 16) {
+  Matrix(Operand type, const CellsOf& cells_of) : depth(type == Operand::kTf32 ? 8 : type == Operand::kFloat8 ? 32 : 16) {
     for (int line = 0; line < Lines; ++line) {
       const Cells words = cells_of(line);
       for (int i = 0; i < 8; ++i) {
         const std::uint32_t word = words[i];
         if (type == Operand::kTf32) at[i][line] = bit_cast<float>(word & ~0x1fffu);
         else if (type == Operand::kHalf) at[i][line] = half_value(word), at[i + 8][line] = half_value(word >> 16);
+        else if (type == Operand::kFloat8)
+          for (int byte = 0; byte < 4; ++byte) at[i + 8 * byte][line] = float8_value(word >> 8 * byte);
         else at[i][line] = bit_cast<float>(word << 16), at[i + 8][line] = bit_cast<float>(word & 0xffff0000u);
       }
     }

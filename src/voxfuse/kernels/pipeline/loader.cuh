@@ -227,6 +227,27 @@ struct PieceLoader {
       });
     }
   }
+
+  // Replaces each cell with half of itself plus `sign` times half of the same cell in the tile behind this one. A thread
+  // has copied the same cells of both tiles, whichever pieces they came from, so it waits for no other.
+  VF_DEVICE void average_with_next_tile(float sign) const {
+    const unsigned half = narrow_pair<Element>(0.5f, 0.5f), signed_half = narrow_pair<Element>(sign / 2, sign / 2);
+    finish_copies();
+    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
+#pragma unroll 2
+      for (unsigned row = first_row; row < kRows; row += row_stride)
+#pragma unroll
+        for (int j = 0; j < kThreadChunks; ++j) {
+          const unsigned at = tile + T::cell_at(plane * kRows + row, in_row, own_chunk(j)) * kCellBytes;
+          Cell cell = load_shared<Cell>(at);
+          const Cell other = load_shared<Cell>(at + T::kTileBytes);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            cell.at[i] = fma_pair<Element>(cell.at[i], half, fma_pair<Element>(other.at[i], signed_half, 0));
+          store_shared(at, cell, true);
+        }
+    });
+  }
 };
 
 // Fills a whole tile, piece by piece. `tensor` is the first piece's, and the prologue's other tensors lie in `further`.
@@ -261,6 +282,10 @@ struct TileLoader {
     Prologue::for_each_piece([&](auto piece) {
       if constexpr (piece.kHasExprs) loader_of(piece).apply_exprs(further + piece.kTensor);
     });
+  }
+
+  VF_DEVICE void average_with_next_tile(float sign) const {
+    loader_of(Piece<0, 0, 1, 1, 1>{}).average_with_next_tile(sign);
   }
 };
 

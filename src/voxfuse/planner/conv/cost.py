@@ -11,7 +11,9 @@ from voxfuse.planner.arch import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
 from voxfuse.planner.conv.epilogue import Epilogue, misalignment
 from voxfuse.planner.conv.kernel import ConvKernel, Gemm
 from voxfuse.planner.cost import FillCost, fill_cost, memory_seconds, overlapped, reading_cycles
-from voxfuse.planner.tile import ceil_div, round_up
+from voxfuse.planner.tile import Tile, ceil_div, round_up
+
+_COMBINING_INSTRUCTIONS = 14  # These load two cells, take eight packed products and store one cell.
 
 
 def _mma_cycles(gpu: Gpu, width: int, tiles: int) -> tuple[float, float]:
@@ -24,7 +26,7 @@ def _mma_cycles(gpu: Gpu, width: int, tiles: int) -> tuple[float, float]:
 def least_seconds(problem: RegionProblem, gpu: Gpu, gemm: Gemm) -> float:
     """Returns a bound that no arrangement of this GEMM is estimated below, so that the search can skip it."""
     positions = problem.samples * prod(problem.size) / gemm.phases / gemm.planes_per_iteration
-    mmas = positions / 64 * gemm.n_tiles * gemm.tile.channel_tiles * gemm.passes * gemm.mma_count(1)
+    mmas = positions / 64 * gemm.n_tiles * gemm.stages_per_iteration * gemm.passes * gemm.mma_count(1)
     sectors = positions * gemm.n_tiles * gemm.tile.merged_channels * problem.input.element_bytes / SECTOR_BYTES
     cycles = overlapped(fit.OVERLAP, mmas * max(_mma_cycles(gpu, gemm.width, 8)), fit.READ_SECTOR * sectors)
     return (fit.START + cycles / gpu.multiprocessors) / gpu.clock + LAUNCH_SECONDS
@@ -34,15 +36,16 @@ def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: Fi
     """Returns the time of one iteration through the depth, with all its K tiles and the epilogue of its planes."""
     gemm, tile, groups, traffic = kernel.gemm, kernel.tile, kernel.producer_groups, epilogue.traffic
     consumers, tiles, planes = kernel.arrangement.consumers, kernel.arrangement.m_tiles, gemm.planes_per_iteration
-    mmas = tile.channel_tiles * gemm.passes * kernel.mmas * tiles
+    stages = gemm.stages_per_iteration
+    mmas = stages * gemm.passes * kernel.mmas * tiles
     tensor, shared = _mma_cycles(gpu, gemm.width, tiles)
     streamed = 0 if kernel.resident_weights else kernel.k_tile_weight_bytes
 
-    moves = tiles * gemm.phases * gemm.width / 2 * (1 + tile.channel_tiles * (tile.tf32_parts - 1))
+    moves = tiles * gemm.phases * gemm.width / 2 * (1 + stages * (tile.tf32_parts - 1))
     finishing = planes * epilogue.instructions + moves
     issuing = mmas * (3 if gpu.main_loop == "wgmma" else 2 + gemm.width / 8 * (1 + 1 / tiles))
-    lines = tile.channel_tiles * (fill.lines + streamed / LINE_BYTES) + consumers * planes * (
-        traffic.global_lines + 2 * epilogue.scratch_bytes / LINE_BYTES
+    lines = stages * (fill.lines + streamed / LINE_BYTES) + consumers * planes * (
+        traffic.global_lines + 2 * epilogue.buffer_bytes / LINE_BYTES
     )
     reading = reading_cycles(fill, gpu, kernel.shared_bytes) + fit.WEIGHT_SECTOR * streamed / SECTOR_BYTES
     writing = (
@@ -51,15 +54,27 @@ def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: Fi
         + fit.PARTIAL_SECTOR * traffic.partial_sectors
     )
     waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.BUFFERED_RUN * epilogue.buffered_runs
-    waiting = tile.channel_tiles * fit.HANDOVER + planes * waiting
+    waiting = stages * fit.HANDOVER + planes * waiting
     multiplying = max(consumers * mmas * tensor, consumers * mmas * shared + fit.LINE * lines)
-    instructions = consumers * (finishing + issuing) + tile.channel_tiles * fill.instructions
+    instructions = consumers * (finishing + issuing) + stages * fill.instructions
     return overlapped(
         fit.OVERLAP,
         overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
         mmas * max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
-        tile.channel_tiles * fill.cycles / groups,
-        tile.channel_tiles * reading + consumers * planes * writing,
+        stages * fill.cycles / groups,
+        stages * reading + consumers * planes * writing,
+    )
+
+
+def _combining(fill: FillCost, tile: Tile, groups: int) -> FillCost:
+    """Returns the cost of filling two tiles, and of combining them in shared memory for Winograd's sum."""
+    instructions = _COMBINING_INSTRUCTIONS * tile.entries_per_thread(groups) * tile.chunks / tile.load_lanes
+    return FillCost(
+        fill.cycles + fit.PROLOGUE_INSTRUCTION * instructions,
+        2 * fill.instructions + instructions / groups,
+        2 * fill.lines + 3 * tile.bytes / LINE_BYTES,
+        2 * fill.requested_bytes,
+        2 * fill.requested_lines,
     )
 
 
@@ -90,17 +105,22 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     planes, rows, columns = problem.size
     down = ceil_div(rows, tile.tile_rows * tile.rows.phases)
     across = ceil_div(columns, tile.tile_columns * tile.columns.phases)
-    unit = lcm(*(window[0] or planes for window in problem.region.windows))
+    unit = lcm(1 + gemm.winograd, *(window[0] or planes for window in problem.region.windows))
     lead_iterations = (gemm.rolling_accumulators - 1) * gemm.depth.dilation // gemm.planes_per_iteration
     room, tiles = max(1, gpu.multiprocessors // gemm.n_tiles), problem.samples * down * across
     run_planes = _best_runs(planes, unit, gemm.planes_per_iteration, lead_iterations, tiles, room)
+    run_planes = min(run_planes, planes) if gemm.winograd else run_planes
     runs = ceil_div(planes, run_planes)
-    work_tiles, iterations = tiles * runs, ceil_div(run_planes, gemm.planes_per_iteration) + lead_iterations
+    work_tiles = tiles * runs
+    # Under Winograd's sum, a plane that has no partner takes three products in place of two.
+    iterations = ceil_div(run_planes, gemm.planes_per_iteration) + lead_iterations + gemm.winograd * run_planes % 2 / 2
     if not gemm.depth.im2col and tile.prologue.edges[0] == "Zeros":
         iterations = min(iterations, problem.input.size[0] + 1)  # Iterations on padding multiply nothing.
 
     fill = fill_cost(tile, kernel.producer_groups, problem.input)
-    weight_sectors = kernel.resident_weights * tile.channel_tiles * kernel.k_tile_weight_bytes / SECTOR_BYTES
+    if gemm.winograd:
+        fill = _combining(fill, tile, kernel.producer_groups)
+    weight_sectors = kernel.resident_weights * gemm.k_tiles * kernel.k_tile_weight_bytes / SECTOR_BYTES
     work_tile = (
         fit.WORK_TILE + fit.STATE_MERGE * epilogue.states + iterations * _iteration_cycles(gpu, kernel, epilogue, fill)
     )
@@ -109,7 +129,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
 
     layouts = [layout for output, layout in zip(outputs, problem.outputs, strict=True) if not output.is_statistic]
     moved = problem.bytes + sum(_scattering_bytes(layout, down, across) for layout in layouts)
-    requested = work_tiles * iterations * gemm.n_tiles * tile.channel_tiles * fill.requested_bytes
+    requested = work_tiles * iterations * gemm.n_tiles * gemm.stages_per_iteration * fill.requested_bytes
     seconds = overlapped(fit.MEMORY_OVERLAP, busy, memory_seconds(gpu, moved, problem.input.bytes, requested))
     seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
     launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))

@@ -12,6 +12,8 @@ from voxfuse.planner.arch import LINE_BYTES, SECTOR_BYTES, WARPGROUP
 from voxfuse.planner.pointwise_cost import instructions_of
 from voxfuse.planner.tile import round_up
 
+_INPUTS_OF_A_LONG_SUM = 96
+
 
 @dataclass(frozen=True)
 class Fragment:
@@ -34,6 +36,16 @@ class Fragment:
     @property
     def group_columns(self) -> int:
         return self.columns * (64 if self.flat else 8)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The size of a warpgroup's buffer in kernels/epilogue/buffered_store.cuh."""
+        return 16 * (self.channels * round_up(self.group_rows * self.group_columns, 32) + 32) + 384
+
+    @property
+    def shared_operand_bytes(self) -> int:
+        """Each of a warpgroup's four warps keeps a float for each channel of the four lanes of a quad."""
+        return 4 * 4 * self.channels * 4
 
     def values(self, per_channel: bool) -> int:
         return self.positions * (self.channels if per_channel else 1)
@@ -89,14 +101,20 @@ class Epilogue:
         operands = [
             self._direct("VolumeOperand", layout, layout.shape[CHANNEL] > 1)
             if layout.varies_in_space
-            else Visitor("ChannelOperand", layout.dtype, layout.shape[CHANNEL] > 1)
+            else Visitor(self._constant_kind(layout), layout.dtype, layout.shape[CHANNEL] > 1)
             for layout in problem.operands
         ]
         return (*operands, *map(self._output_visitor, problem.region.outputs, problem.outputs))
 
+    def _constant_kind(self, operand: Layout) -> str:
+        """After a long sum, reading an operand from shared memory again costs little beside the registers it frees."""
+        is_long = self.problem.convolution.group_inputs >= _INPUTS_OF_A_LONG_SUM
+        is_large = operand.shape[CHANNEL] > 1 and self.fragment.channels >= 16 and self.fragment.channels % 4 == 0
+        return "SharedOperand" if is_long and is_large else "ChannelOperand"
+
     @property
     def _channel_run(self) -> int:
-        return gcd(self.fragment.channels, VECTOR_BYTES // self.problem.input.element_bytes)
+        return gcd(self.fragment.channels, VECTOR_BYTES // max(2, self.problem.input.element_bytes))
 
     def _direct(self, kind: str, layout: Layout, per_channel: bool) -> Visitor:
         run_channels = gcd(layout.vector_length(CHANNEL), self._channel_run, self.merged_outputs)
@@ -114,11 +132,13 @@ class Epilogue:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """The shared memory that each warpgroup needs, as in kernels/epilogue/buffered_store.cuh."""
-        if all(visitor.kind != "BufferedStore" for visitor in self.visitors):
-            return 0
-        fragment = self.fragment
-        return 16 * (fragment.channels * round_up(fragment.group_rows * fragment.group_columns, 32) + 32) + 384
+        """The shared memory that each warpgroup needs."""
+        shared_operands = sum(visitor.kind == "SharedOperand" for visitor in self.visitors)
+        return self.buffer_bytes + shared_operands * self.fragment.shared_operand_bytes
+
+    @cached_property
+    def buffer_bytes(self) -> int:
+        return self.fragment.buffer_bytes * any(visitor.kind == "BufferedStore" for visitor in self.visitors)
 
     @cached_property
     def registers(self) -> int:
@@ -144,7 +164,7 @@ class Epilogue:
                 )
             elif visitor.kind in ("Store", "BufferedStore"):
                 total += 12
-            else:
+            elif visitor.kind != "SharedOperand":
                 total += channels * (3 if output and output.reduction == "Moments" else 1)
         return total
 
@@ -155,7 +175,9 @@ class Epilogue:
         for expr, per_channel in zip(problem.region.exprs, problem.varies_by_channel, strict=True):
             total += instructions_of(expr) * fragment.values(per_channel or expr.operation == "channels")
         for visitor in self.visitors:
-            per_access = {"ChannelOperand": 0, "Pool": 1, "VolumeReduction": 3}.get(visitor.kind, 4)
+            per_access = {"ChannelOperand": 0, "SharedOperand": 0.25, "Pool": 1, "VolumeReduction": 3}.get(
+                visitor.kind, 4
+            )
             total += per_access * fragment.values(visitor.per_channel) / (visitor.run_columns * visitor.run_channels)
         for output in problem.region.outputs:
             if output.window:
@@ -192,7 +214,7 @@ class Epilogue:
         problem, lines, sectors, partial = self.problem, 0.0, 0.0, 0.0
         windows = [None] * len(problem.operands) + [output.window for output in problem.region.outputs]
         for visitor, layout, window in zip(self.visitors, problem.operands + problem.outputs, windows, strict=True):
-            if visitor.kind in ("ChannelOperand", "VolumeReduction"):
+            if visitor.kind in ("ChannelOperand", "SharedOperand", "VolumeReduction"):
                 continue
             planes, rows, columns = window or (1, 1, 1)
             values = (

@@ -21,6 +21,22 @@ class Gemm:
     group_outputs: int
     merged_groups: int
     block_channels: int
+    winograd: bool = False  # If set, the depth is summed by Winograd's F(2,3), as in kernels/conv/winograd.cuh.
+
+    @property
+    def k_tiles(self) -> int:
+        """The K tiles that the packed weights have. Winograd's sum has its own for each of its four products."""
+        return self.tile.channel_tiles * (4 if self.winograd else 1)
+
+    @property
+    def stages_per_iteration(self) -> int:
+        """Under Winograd's sum an iteration is half of a pair of planes."""
+        return self.tile.channel_tiles * self.input_tiles
+
+    @property
+    def input_tiles(self) -> int:
+        """The tiles of the input that each stage holds."""
+        return 2 if self.winograd else 1
 
     @property
     def rolling_accumulators(self) -> int:
@@ -128,13 +144,21 @@ class ConvKernel:
         return self.gemm.mma_count(self.tile.strands)
 
     @property
+    def scratch_offsets(self) -> list[int]:
+        """Where each visitor's shared operand would start. They follow the buffer that all stores share."""
+        fragment, kinds = self.arrangement.fragment(self.gemm), [visitor.kind for visitor in self.visitors]
+        start = fragment.buffer_bytes * ("BufferedStore" in kinds)
+        before = [kinds[:index].count("SharedOperand") for index in range(len(kinds))]
+        return [self.arrangement.consumers * (start + count * fragment.shared_operand_bytes) for count in before]
+
+    @property
     def k_tile_weight_bytes(self) -> int:
         return k_tile_weight_bytes(self.gemm, self.mmas)
 
     @property
     def packs_own_weights(self) -> bool:
         """Whether each block packs its weights itself, which saves a launch and the workspace."""
-        elements = self.tile.channel_tiles * self.mmas * 2 * self.gemm.width * self.tile.cell_channels
+        elements = self.gemm.k_tiles * self.mmas * 2 * self.gemm.width * self.tile.cell_channels
         # PyTorch needs no workspace for thin inputs, so there a few microseconds buy the same peak memory.
         allowance = 4 if self.tile.channels <= 4 and self.tile.element == "float32" else 1
         return self.resident_weights and elements <= allowance * _MOST_WEIGHTS_PACKED_BY_A_BLOCK
@@ -142,11 +166,11 @@ class ConvKernel:
     @property
     def packed_bytes(self) -> int:
         """The bytes of workspace that the packed weights take."""
-        return 0 if self.packs_own_weights else self.gemm.n_tiles * self.tile.channel_tiles * self.k_tile_weight_bytes
+        return 0 if self.packs_own_weights else self.gemm.n_tiles * self.gemm.k_tiles * self.k_tile_weight_bytes
 
     def __str__(self) -> str:
         tile, gemm = self.tile, self.gemm
-        axes = {"planes": gemm.depth, "rows": tile.rows, "columns": tile.columns}
+        axes = {"planes": tile.planes, "rows": tile.rows, "columns": tile.columns}
         im2col = [name for name, axis in axes.items() if axis.im2col]
         positions, consumers = (
             "wrapped positions" if self.arrangement.pitch else "positions",
@@ -159,6 +183,7 @@ class ConvKernel:
             f"{self.stages} stages of {tile.chunks * tile.cell_channels} channels",
             "weights resident" if self.resident_weights else "weights streamed",
             *[f"{gemm.merged_groups} groups merged"] * (gemm.merged_groups > 1),
+            *["Winograd F(2,3)"] * gemm.winograd,
             *[f"im2col along {' and '.join(im2col)}"] * bool(im2col),
             *["stores through shared memory"] * any(visitor.kind == "BufferedStore" for visitor in self.visitors),
         ]

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from itertools import compress
 from itertools import product as combinations
-from math import inf, prod
+from math import gcd, inf, prod
 from operator import itemgetter
 from typing import NamedTuple
 
-from voxfuse.ir.layout import COLUMN
+from voxfuse.ir.layout import CHANNEL, COLUMN
 from voxfuse.ir.problem import RegionProblem, Schedule
 from voxfuse.planner.arch import Gpu, Registers
 from voxfuse.planner.conv import cost
@@ -39,6 +39,7 @@ _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
 _GEMMS_SEARCHED = 4
 _SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
+_WINOGRAD_CHANNELS = 96
 
 
 class _Shapes(NamedTuple):
@@ -69,6 +70,7 @@ class Choices(NamedTuple):
     merged_groups: int
     chunks: int
     block_channels: int
+    winograd: int
     flat_tiles: int
     m_tiles_down: int
     m_tiles_across: int
@@ -86,7 +88,16 @@ def _depth_choices(axis: Axis) -> list[bool]:
     return [True]
 
 
-_GemmChoice = tuple[tuple[bool, bool, bool], int, int, int]  # These are the first six fields of `Choices`.
+def _suits_winograd(problem: RegionProblem) -> bool:
+    """It rounds its operands once more, so only 16-bit layers that are bound by multiplication may use it."""
+    convolution, input = problem.convolution, problem.input
+    has_three_taps = (convolution.kernel[0], convolution.stride[0], convolution.dilation[0]) == (3, 1, 1)
+    is_wide = min(convolution.group_inputs, convolution.group_outputs) >= _WINOGRAD_CHANNELS
+    is_copied = input.element_bytes == 2 and gcd(input.vector_length(CHANNEL), convolution.group_inputs) > 1
+    return has_three_taps and is_wide and is_copied and problem.size[0] > 1
+
+
+_GemmChoice = tuple[tuple[bool, bool, bool], int, int, int, bool]  # These are the first seven fields of `Choices`.
 
 
 def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmChoice]:
@@ -103,15 +114,20 @@ def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmCh
         blocks = [round_up(outputs, 8)] if one_n_tile else even_sizes(outputs, (8, 16, 32, 48, 64, 96, 128, 256), 8)
         for chunks, block_channels in combinations(even_sizes(cells, (1, 2, 4, 8)), blocks):
             if block_channels * (1 if im2col[0] else convolution.kernel[0]) <= _LARGEST_N:
-                yield im2col, merged, chunks, block_channels
+                yield im2col, merged, chunks, block_channels, False
+        if im2col == (True, False, False) and _suits_winograd(problem):
+            cells = ceil_div(inputs * problem.input.element_bytes, CELL_BYTES)
+            for chunks, block_channels in combinations(even_sizes(cells, (2, 4, 8)), blocks):
+                if block_channels <= _LARGEST_N:
+                    yield im2col, merged, chunks, block_channels, True
 
 
 def _gemm(problem: RegionProblem, choice: _GemmChoice) -> Gemm:
-    convolution, (im2col, merged, chunks, block_channels) = problem.region.convolution, choice
+    convolution, (im2col, merged, chunks, block_channels, winograd) = problem.region.convolution, choice
     depth, rows, columns = axes_of(convolution, im2col)
-    axes = (depth if depth.im2col else Axis(), rows, columns)
+    axes = (depth if depth.im2col and not winograd else Axis(), rows, columns)
     tile = tile_over(problem.input, axes, merged * convolution.group_inputs, chunks, problem.tf32_parts, problem.index)
-    return Gemm(depth, tile, convolution.groups, convolution.group_outputs, merged, block_channels)
+    return Gemm(depth, tile, convolution.groups, convolution.group_outputs, merged, block_channels, winograd)
 
 
 def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
@@ -119,7 +135,7 @@ def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
 
 
 def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) -> int:
-    accumulators = tiles * gemm.phases * gemm.width // 2
+    accumulators = tiles * gemm.phases * gemm.width // 2 * (1 + gemm.winograd)
     # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
     base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
@@ -131,8 +147,9 @@ def _pipeline(gpu: Gpu, gemm: Gemm, tile: Tile, scratch: int) -> tuple[bool, int
     weights = k_tile_weight_bytes(gemm, gemm.mma_count(tile.strands))
     scratch += _SLACK_BYTES * (tile.chunks == 1)
     room = gpu.shared_bytes - BARRIER_BYTES - scratch
-    resident = tile.channel_tiles * weights + min(3, tile.channel_tiles + 1) * tile.bytes <= room
-    fixed, stage = (tile.channel_tiles * weights, tile.bytes) if resident else (0, tile.bytes + weights)
+    inputs = gemm.input_tiles * tile.bytes
+    resident = gemm.k_tiles * weights + min(3, gemm.k_tiles + 1) * inputs <= room
+    fixed, stage = (gemm.k_tiles * weights, inputs) if resident else (0, inputs + weights)
     stages = stage_count(room - fixed, stage)
     return resident, stages, BARRIER_BYTES + scratch + fixed + stages * stage
 
@@ -279,7 +296,15 @@ def choices_of(kernel: ConvKernel) -> Choices:
     im2col = gemm.depth.im2col, tile.rows.im2col, tile.columns.im2col
     buffered = any(visitor.kind == "BufferedStore" for visitor in kernel.visitors)
     return Choices._make(
-        (*im2col, gemm.merged_groups, tile.chunks, gemm.block_channels, *astuple(kernel.arrangement), buffered)
+        (
+            *im2col,
+            gemm.merged_groups,
+            tile.chunks,
+            gemm.block_channels,
+            gemm.winograd,
+            *astuple(kernel.arrangement),
+            buffered,
+        )
     )
 
 
@@ -297,8 +322,8 @@ def _is_offered(gemm: Gemm, block: Arrangement, buffered: bool) -> bool:
 
 def rebuild(problem: RegionProblem, gpu: Gpu, choices: Choices) -> Candidate | None:
     """Returns the kernel that these choices give, after all the checks that the search makes of a kernel."""
-    depth, rows, columns, merged, chunks, block_channels, flat, *shape, buffered = choices
-    choice = (bool(depth), bool(rows), bool(columns)), merged, chunks, block_channels
+    depth, rows, columns, merged, chunks, block_channels, winograd, flat, *shape, buffered = choices
+    choice = (bool(depth), bool(rows), bool(columns)), merged, chunks, block_channels, bool(winograd)
     block = Arrangement(bool(flat), *shape)
     for last_resort in (False, True) if block.consumers == 1 and not block.pitch else (False,):
         if choice in _gemm_choices(problem, last_resort):

@@ -1,0 +1,75 @@
+"""Gives a wide layer FP8 operands, under `precision="fp8"`.
+
+Inductor rounds the input and the weight in the passes before the kernel, and the epilogue scales the sums back. Each
+sample and each output channel gets its scale from its own largest value in that call, so nothing is calibrated.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from math import prod
+
+import torch
+from torch.fx import Node
+
+from voxfuse.graph.fusion.prologue import PrologueCandidate
+from voxfuse.graph.match.nodes import Builder, aten, layout_hint, prims
+from voxfuse.ir.dtypes import FP8
+from voxfuse.ir.layout import CHANNEL, Layout
+from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
+from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
+from voxfuse.planner.tile import fills_cells
+
+_FEWEST_CHANNELS = 96
+_LARGEST_FP8 = 448.0
+_SMALLEST_PEAK = 2.0**-50  # A tensor of zeros needs a scale too, and the product of two scales must not underflow.
+
+
+def _scale(build: Builder, peak: Node) -> Node:
+    """Returns a power of two. With that, how a value rounds does not depend on the others, unless it is tiny."""
+    ratio = build(aten.div.Tensor, build(aten.clamp_min.default, peak, _SMALLEST_PEAK), _LARGEST_FP8)
+    return build(aten.exp2.default, build(aten.ceil.default, build(aten.log2.default, ratio)))
+
+
+def _peak(build: Builder, tensor: Node, *steps: list[int]) -> Node:
+    """Returns the largest magnitude over some axes, which are reduced in the given steps."""
+    peak = build(aten.abs.default, build.cast(tensor, torch.float32))
+    return reduce(lambda node, axes: build(aten.amax.default, node, axes, True), steps, peak)
+
+
+def _rounded(build: Builder, tensor: Node, scale: Node, layout: torch.memory_format) -> Node:
+    scaled = build(aten.mul.Tensor, build.cast(tensor, torch.float32), build(aten.reciprocal.default, scale))
+    ordered = build(aten.clone.default, scaled, memory_format=layout)
+    return build(prims.convert_element_type.default, ordered, getattr(torch, FP8))
+
+
+@dataclass(frozen=True)
+class Fp8Candidate(PrologueCandidate):
+    """Reads FP8 copies of the pieces of a prologue that only moves data."""
+
+    @staticmethod
+    def of(moving: PrologueCandidate) -> "Fp8Candidate | None":
+        """Returns None unless the layer is wide. A narrow or pointwise one is bound by memory, and would not gain."""
+        c, pieces = moving.convolution, [layout_hint(each).shape[CHANNEL] for each in moving.tensors]
+        is_wide = c.groups == 1 and min(c.in_channels, c.out_channels) >= _FEWEST_CHANNELS and prod(c.kernel) > 1
+        return Fp8Candidate(**vars(moving)) if is_wide and fills_cells(c, FP8, pieces) else None
+
+    def _layout_of(self, slot: int) -> Layout:
+        return Layout.dense(layout_hint(self.tensors[slot]).shape, CHANNELS_LAST, FP8)
+
+    @property
+    def scale_layout(self) -> Layout:
+        shape = self.layout.shape[0], self.convolution.out_channels, 1, 1, 1
+        return Layout.dense(shape, DEFAULT_ORDER, "float32")
+
+    def rounding_seconds(self, gpu: Gpu) -> float:
+        """Estimates what the passes that find the scales and round the operands add to those that run anyway."""
+        return 3 * LAUNCH_SECONDS + (3 * self.layout.bytes + 5 * prod(self.convolution.weight_shape)) / gpu.bandwidth
+
+    def region_arguments(self, build: Builder, weight: Node) -> tuple[list[Node], Node, list[Node]]:
+        # The channels go first, since Inductor can then take them in the same pass as a norm over the channels.
+        peaks = [_peak(build, piece, [1], [2, 3, 4]) for piece in self.tensors]
+        of_input = _scale(build, reduce(partial(build, aten.maximum.default), peaks))
+        of_weight = _scale(build, _peak(build, weight, [int(not self.convolution.transposed), 2, 3, 4]))
+        both = build(aten.mul.Tensor, of_input, build.reshape(of_weight, (1, self.convolution.out_channels, 1, 1, 1)))
+        pieces = [_rounded(build, piece, of_input, torch.channels_last_3d) for piece in self.tensors]
+        return pieces, _rounded(build, weight, of_weight, torch.contiguous_format), [both]
