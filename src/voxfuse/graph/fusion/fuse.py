@@ -3,6 +3,7 @@
 Where a norm follows, the convolution may run twice, once for the statistics and once for the result.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -25,19 +26,39 @@ from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, 
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import device_of, title
+from voxfuse.graph.match.provenance import reduces_channels
 from voxfuse.graph.report import Decision, undecided
+from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
-from voxfuse.planner.conv.search import can_fuse
+from voxfuse.planner.conv.search import can_fuse, suits_winograd
 
 
-def _largest_that_fits(conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings) -> Lowering:
-    banned: list[Node] = []
+def _largest_that_fits(
+    conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings, banned: Sequence[Node] = ()
+) -> Lowering:
     while True:
         lowering = Lowering(grow_group(conv, banned), candidate)
         costly = lowering.group.costly()
         if not costly or can_fuse(lowering.problem(settings), settings.gpu(device_of(conv.node))):
             return lowering
-        banned.append(costly[-1])
+        banned = [*banned, costly[-1]]
+
+
+def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], settings: CompileSettings) -> FusionGroup:
+    """Returns the largest group, unless its reductions take the registers that Winograd's sum needs.
+
+    A wide layer may then gain more from that sum than a pass of their own would cost the reductions.
+    """
+    whole = _largest_that_fits(conv, choices[0], settings).group
+    reductions = [*filter(reduces_channels, whole.members), *whole.reduced]
+    problem = Lowering(whole, choices[-1]).problem(settings)
+    if not (reductions and suits_winograd(problem)):
+        return whole
+    short = _largest_that_fits(conv, choices[0], settings, reductions).group
+    model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)
+    moved = shorter.outputs[0].bytes * (1 + problem.region.reduces_channels)
+    seconds = model.best_plan(shorter).schedule.seconds + LAUNCH_SECONDS + moved / model.gpu.bandwidth
+    return short if seconds * MARGIN < model.best_plan(problem).schedule.seconds else whole
 
 
 def _leads_to_convolution(node: Node) -> bool:
@@ -115,7 +136,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         return replace(decision, fallback=reason)
     timer, plain = timer_of(settings, device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
     choices = list(prologue_candidates(conv.input, conv.convolution, conv.node))
-    group = _largest_that_fits(conv, choices[0], settings).group
+    group = _fastest_group(conv, choices, settings)
     candidate, decision = cheapest_candidate(
         decision,
         choices,

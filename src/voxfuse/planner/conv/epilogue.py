@@ -141,11 +141,14 @@ class Epilogue:
         return self.fragment.buffer_bytes * any(visitor.kind == "BufferedStore" for visitor in self.visitors)
 
     @cached_property
-    def registers(self) -> int:
-        """The registers that the visitors keep through the main loop, and that the arithmetic needs."""
+    def arithmetic_registers(self) -> int:
+        return self.fragment.values(True) * (2 if self.problem.region.reduces_channels else 1) // 2
+
+    @cached_property
+    def visitor_registers(self) -> int:
+        """The registers that the visitors keep through the main loop."""
         problem, fragment = self.problem, self.fragment
-        total = fragment.values(True) * (2 if problem.region.reduces_channels else 1) // 2
-        total += 4 * fragment.half_lines * bool(fragment.wraps_after)
+        total = 4 * fragment.half_lines * bool(fragment.wraps_after)
         for visitor, output in zip(
             self.visitors, [None] * len(problem.operands) + [*problem.region.outputs], strict=True
         ):

@@ -88,7 +88,7 @@ def _depth_choices(axis: Axis) -> list[bool]:
     return [True]
 
 
-def _suits_winograd(problem: RegionProblem) -> bool:
+def suits_winograd(problem: RegionProblem) -> bool:
     """It rounds its operands once more, so only 16-bit layers that are bound by multiplication may use it."""
     convolution, input = problem.convolution, problem.input
     has_three_taps = (convolution.kernel[0], convolution.stride[0], convolution.dilation[0]) == (3, 1, 1)
@@ -115,9 +115,10 @@ def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmCh
         for chunks, block_channels in combinations(even_sizes(cells, (1, 2, 4, 8)), blocks):
             if block_channels * (1 if im2col[0] else convolution.kernel[0]) <= _LARGEST_N:
                 yield im2col, merged, chunks, block_channels, False
-        if im2col == (True, False, False) and _suits_winograd(problem):
+        if im2col == (True, False, False) and suits_winograd(problem):
             cells = ceil_div(inputs * problem.input.element_bytes, CELL_BYTES)
-            for chunks, block_channels in combinations(even_sizes(cells, (2, 4, 8)), blocks):
+            widths = blocks if one_n_tile else even_sizes(outputs, (64, 96, 128, 160, 192), 16)
+            for chunks, block_channels in combinations(even_sizes(cells, (2, 4, 8)), widths):
                 if block_channels <= _LARGEST_N:
                     yield im2col, merged, chunks, block_channels, True
 
@@ -139,7 +140,12 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
     base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
-    return base + accumulators * gemm.tile.tf32_parts + spare // 2 + epilogue.registers
+    arithmetic = epilogue.arithmetic_registers
+    if gemm.winograd:
+        # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
+        # spill between its long main loops, which costs far less than a smaller tile would.
+        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -2
+    return base + accumulators * gemm.tile.tf32_parts + spare // 2 + arithmetic + epilogue.visitor_registers
 
 
 def _pipeline(gpu: Gpu, gemm: Gemm, tile: Tile, scratch: int) -> tuple[bool, int, int]:
@@ -231,6 +237,9 @@ def _fitting(
     """Yields a kernel for each of the blocks that fits. They are all made of warpgroups like this one."""
     if warpgroup.m_tiles * gemm.phases * gemm.width // 2 > 256:
         return
+    # With more than 128 sums in several m-tiles, ptxas spills Winograd's two sets and serialises wgmma.
+    if gemm.winograd and warpgroup.m_tiles * gemm.phases > 1 and warpgroup.m_tiles * gemm.phases * gemm.width > 128:
+        return
     per_mma = gemm.passes * (1 if gpu.main_loop == "wgmma" else gemm.width // 8)
     instructions, fragment = (
         gemm.mma_count(warpgroup.m_tiles_across) * warpgroup.m_tiles * per_mma,
@@ -242,6 +251,8 @@ def _fitting(
     needed = 0 if may_spill else _consumer_registers(gpu, gemm, warpgroup.m_tiles, epilogue)
     for arrangement in blocks:
         splits = gpu.register_splits(arrangement.consumers)
+        # A producer that only copies needs few registers, and Winograd's consumers can use all the others.
+        splits = splits[::-1] if gemm.winograd and not gemm.tile.prologue.has_exprs else splits
         registers = next((split for split in splits if split.consumer >= needed), None)
         if registers and (kernel := _kernel(gpu, gemm, arrangement, epilogue, registers)):
             yield Candidate(kernel, cost.region_schedule(problem, gpu, kernel, epilogue))
