@@ -19,6 +19,9 @@ _KERNELS_BEFORE_REUSE = 3
 _ALLOWED_SHARE, _ALLOWED_SECONDS = 0.1, 5e-6
 # A kernel this short takes about as long as the host needs to launch it, so a better one would gain nothing.
 _TINY_SECONDS = 30e-6
+# Nor is one compiled for a call that takes this share of the layer's longest. The tiles at the edges of a frame come in
+# many such shapes, and compiling for each would take longer than the whole decode.
+_NEGLIGIBLE_SHARE = 0.1
 # A config is kept without a search if it keeps this share of the efficiency that the layer's best plans had.
 _KEPT_EFFICIENCY = 0.97
 
@@ -50,10 +53,6 @@ def best_plan(problem: Problem, gpu: Gpu) -> Plan[Any]:
     return next(promising_plans(problem, gpu))
 
 
-def _loses_little(plan: Plan[Any], best_seconds: float) -> bool:
-    return plan.schedule.seconds <= max(_TINY_SECONDS, best_seconds * (1 + _ALLOWED_SHARE) + _ALLOWED_SECONDS)
-
-
 class LayerPlans:
     """Chooses the plans of one layer or call site, whose sizes may change from call to call.
 
@@ -67,6 +66,7 @@ class LayerPlans:
         self._configs = [first] if first else []
         self._kernels: set[Hashable] = set()
         self._efficiency = first.efficiency if first else 0.0
+        self._longest = 0.0
         self._lock = Lock()
 
     def choose(self, problem: Problem, gpu: Gpu, deterministic: bool) -> Plan[Any]:
@@ -77,6 +77,7 @@ class LayerPlans:
             if plan.config not in self._configs:
                 self._configs.append(plan.config)
             self._kernels.add(plan.kernel)
+            self._longest = max(self._longest, plan.schedule.seconds)
             return plan
 
     def stand_in(self, problem: Problem, gpu: Gpu, chosen: Plan[Any]) -> Plan[Any] | None:
@@ -85,6 +86,10 @@ class LayerPlans:
             plans = self._rebuilt(problem, gpu)
             earlier = [plan for plan in plans if plan.kernel in self._kernels and plan.kernel != chosen.kernel]
             return min(earlier, key=lambda plan: plan.schedule.seconds, default=None)
+
+    def _loses_little(self, plan: Plan[Any], best_seconds: float) -> bool:
+        negligible = max(_TINY_SECONDS, _NEGLIGIBLE_SHARE * self._longest)
+        return plan.schedule.seconds <= max(negligible, best_seconds * (1 + _ALLOWED_SHARE) + _ALLOWED_SECONDS)
 
     def _rebuilt(self, problem: Problem, gpu: Gpu) -> list[Plan[Any]]:
         """Returns a plan for each of the layer's configs that suits this problem."""
@@ -106,7 +111,7 @@ class LayerPlans:
         if known is None:
             return self._searched(problem, gpu)
         floor = known.schedule.seconds * known.config.efficiency
-        if known.config.efficiency >= _KEPT_EFFICIENCY * self._efficiency or _loses_little(known, floor):
+        if known.config.efficiency >= _KEPT_EFFICIENCY * self._efficiency or self._loses_little(known, floor):
             return known
         best = self._searched(problem, gpu)
-        return known if best.kernel not in self._kernels and _loses_little(known, best.schedule.seconds) else best
+        return known if best.kernel not in self._kernels and self._loses_little(known, best.schedule.seconds) else best
