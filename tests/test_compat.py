@@ -13,15 +13,18 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import metrics, test_operators
+from torch._inductor import ir, metrics, test_operators
 from torch._inductor.compile_fx import get_input_idxs_to_check
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
+from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import Identity
 from torch.utils.checkpoint import CheckpointPolicy
 
 import voxfuse
 from voxfuse._compat import faults, fx
 from voxfuse._compat.inductor import comparable_offsets
+from voxfuse._compat.realizing import realizing
 from voxfuse.api.eager_tier import EagerTier
 
 aten = torch.ops.aten
@@ -125,6 +128,14 @@ def symbolic_strides_ignored():
     return not re.search(r"\(\(s\d+, s\d+\), \(1, s\d+\)", code)
 
 
+def view_of_unfixed_layout():
+    """Which graphs lead Inductor there differs between releases, so this makes the view itself."""
+    with V.set_graph_handler(GraphLowering(torch.fx.symbolic_trace(nn.Identity()))), realizing():
+        layout = ir.FlexibleLayout(torch.device("cpu"), torch.float32, [2, 3, 4], [0, 2, 1])
+        view = ir.View.create(ir.TensorBox(ir.StorageBox(buffer := ir.Buffer(name="b", layout=layout))), [2, 3, 1, 4])
+    return isinstance(view, ir.ReinterpretView) and isinstance(buffer.layout, ir.FlexibleLayout)
+
+
 def scatter_chains_inlined():
     class Model(nn.Module):
         def forward(self, x):
@@ -200,6 +211,7 @@ PROVOCATIONS = {
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,
     "STRIDE_REMAINDER": fails_or_traces_again_at_later_sizes,
     "SYMBOLIC_STRIDES_IGNORED": symbolic_strides_ignored,
+    "VIEW_OF_UNFIXED_LAYOUT": view_of_unfixed_layout,
     "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
     "PADDING_INSIDE_CAT": padding_inside_cat,
 }

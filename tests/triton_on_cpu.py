@@ -108,7 +108,7 @@ def _as_on_a_gpu(module, name):
 
 
 config.cpu_backend = "triton"
-config.layout_optimization = config.cpp.weight_prepack = False
+config.disable_padding_cpu = config.layout_optimization = config.cpp.weight_prepack = False
 interpreter._convert_float, interpreter.ReduceOps.generic_reduce = _convert, _reduce_by_halves
 interpreter._patch_lang_tensor = _patch_tensor
 triton_helpers.libdevice = Libdevice()

@@ -55,6 +55,8 @@ SAVED_STRIDES_FIXED = Fault()
 STRIDE_REMAINDER = Fault(since=(2, 13), fixed_in=(2, 14))
 # A value that must be stored with the strides of its fake value gets any order of axes, once those are symbolic.
 SYMBOLIC_STRIDES_IGNORED = Fault()
+# It reshapes a buffer by its strides before those are fixed, and so reads other elements once they change.
+VIEW_OF_UNFIXED_LAYOUT = Fault()
 # It inlines a run of assignments to slices, such as builds the mask of shifted windows, in exponential time.
 SCATTER_CHAINS_INLINED = Fault()
 # It raises where the clamped index of a replicate padding is inlined into a `cat` along the same axis.

@@ -1,4 +1,4 @@
-"""Mends two of Inductor's choices of which values to write to memory, and in what layout."""
+"""Mends some of Inductor's choices of which values to write to memory, and in what layout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,9 +28,22 @@ def _in_order_of_fake(result: Any, node: Node) -> Any:
     return result if None in strides else ir.ExternKernel.require_stride_order(result, ir.get_stride_order(strides))
 
 
+def _by_index_if_unfixed(view: Any, source: Any) -> Any:
+    """A view that goes by strides is wrong once its source gets other ones. One that goes by indices is not."""
+    goes_by_strides = view is not source and isinstance(view, ir.ReinterpretView)
+    if not (goes_by_strides and isinstance(view.data.get_layout(), ir.FlexibleLayout)):
+        return view
+    size = list(view.get_size())
+    return ir.View(data=source, size=size, reindex=ir.View.dynamic_reshape_indexer(source.get_size(), size))
+
+
 @contextmanager
 def realizing() -> Iterator[None]:
-    run_node = GraphLowering.run_node
+    run_node, create_view = GraphLowering.run_node, ir.View.create
+
+    def create_safe_view(source: Any, size: Any) -> Any:
+        view = create_view(source, size)
+        return _by_index_if_unfixed(view, source) if faults.VIEW_OF_UNFIXED_LAYOUT.is_present else view
 
     def run_and_realize(graph: GraphLowering, node: Node) -> Any:
         result: Any = run_node(graph, node)
@@ -42,5 +55,8 @@ def realizing() -> Iterator[None]:
             return _in_order_of_fake(result, node)
         return result
 
-    with patch.object(GraphLowering, "run_node", run_and_realize):
+    with (
+        patch.object(GraphLowering, "run_node", run_and_realize),
+        patch.object(ir.View, "create", staticmethod(create_safe_view)),
+    ):
         yield
