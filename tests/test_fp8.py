@@ -7,7 +7,7 @@ from random import Random
 import pytest
 import torch
 from chains import random_rank
-from support import exact_convolution, random_convolution, relative_error
+from support import exact_convolution, random_convolution, relative_error, seeds
 from test_kernels import run_random_plan
 from torch import nn
 from torch.nn import functional
@@ -52,11 +52,7 @@ def with_rounded_operands(model, *names):
     return twin
 
 
-@pytest.mark.parametrize(
-    ("device", "seed"),
-    [("cpu", seed) for seed in range(3)] + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(30)],
-    indirect=["device"],
-)
+@seeds(on_emulator=3, on_gpu=30)
 def test_any_plan_multiplies_in_fp8(device, seed):
     random = Random(5000 + seed)
     convolution, size, output_size = random_convolution(random, (5, 12, 20), random_rank(random))

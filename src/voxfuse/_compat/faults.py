@@ -47,7 +47,7 @@ NUMPY_UNDER_A_MODE = Fault()
 
 # Once a backward pass is compiled to overwrite its saved tensors, `retain_graph=True` raises.
 RETAINED_GRAPH_REFUSED = Fault()
-# Once a copy is dropped, a result may be a view of a saved tensor, which the backward pass is still let overwrite.
+# Once a copy is dropped, a result may be a view of a saved tensor, and the backward pass still overwrites that.
 RESULT_OVERWRITTEN = Fault()
 # The backward graph builds in the strides that channels-last saved tensors have at the traced sizes.
 SAVED_STRIDES_FIXED = Fault()

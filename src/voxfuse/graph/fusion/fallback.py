@@ -51,9 +51,8 @@ def prepare_for_cudnn(conv: ConvNode) -> None:
         return
     if conv.bias is not None:
         _split_off_bias(conv, conv.bias)
-    if _is_only_channels_last(conv.input) and not value(conv.weight).is_contiguous(
-        memory_format=torch.channels_last_3d
-    ):
+    is_converted = value(conv.weight).is_contiguous(memory_format=torch.channels_last_3d)
+    if _is_only_channels_last(conv.input) and not is_converted:
         _convert_weight(conv)
 
 

@@ -2,10 +2,13 @@
 
 import operator
 
+import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
+from voxfuse._compat.eager import tree_leaves
 from voxfuse.graph.match.aten_ops import is_cast, is_reshape
-from voxfuse.graph.match.nodes import is_tensor, refresh, value
+from voxfuse.graph.match.nodes import aten, is_tensor, refresh, value
 
 
 def is_view(node: Node) -> bool:
@@ -25,16 +28,14 @@ def refresh_views(graph: Graph) -> None:
     PyTorch goes by these storages when it drops a copy, and when it lets the backward pass overwrite a saved tensor.
     With a stale one, that tensor may also be a result which the caller holds.
     """
-    refreshed = set[Node]()
     for node in graph.nodes:
-        if node.target is operator.getitem:
-            is_stale = node.args[0] in refreshed
-        elif getattr(node.target, "is_view", False) and is_tensor(node.args[0]):
-            views, base = value(node) if is_tensor(node) else value(node)[0], value(node.args[0])
-            is_stale = views.untyped_storage() is not base.untyped_storage()
-        else:
+        if not getattr(node.target, "is_view", False) or node.meta.get("unbacked_bindings"):
             continue
-        if is_stale:
-            source = value(node.args[0])
-            refresh(node, (source if is_tensor(node.args[0]) else source[0]).fake_mode)
-            refreshed.add(node)
+        view, base = tree_leaves(value(node))[:1], value(node.args[0])
+        if not all(isinstance(each, Tensor) and each.layout == torch.strided for each in (*view, base)):
+            continue
+        if any(each.untyped_storage() is not base.untyped_storage() for each in view):
+            # The new base may have strides that allow no view. Inductor makes the same change later.
+            node.target = aten.reshape.default if node.target is aten.view.default else node.target
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                refresh(each, base.fake_mode)

@@ -55,8 +55,8 @@ VF_DEVICE void pack_cell(const Tensor& weight, int n_tile, unsigned index, const
   }
 }
 
-// Returns the cell of an N tile that a thread packs. Neighbouring threads take the taps of one output channel, which lie
-// together in the filter, and two such channels fill each sector that they write.
+// Returns the cell of an N tile that a thread packs. Neighbouring threads take the taps of one output channel, which
+// lie together in the filter, and two such channels fill each sector that they write.
 template <class G>
 VF_DEVICE unsigned cell_of_thread(unsigned thread) {
   constexpr unsigned kColumns = G::kBlockChannels, kLines = G::kKTiles * G::weight_cells() / kColumns;

@@ -25,9 +25,9 @@ struct SharedOperand : Visitor {
     for (int first = 0; first < G::kThreadChannels; first += kWarp / 4) {
       const int index = first + place.lane() / 4, channel = place.template channel<G::kThreadChannels>(index);
       const bool exists = index < G::kThreadChannels;
-      const char* from = element_at<T>(tensor, offset_of<typename G::Index>(tensor, place.work.sample, channel, 0, 0, 0));
+      const auto offset = offset_of<typename G::Index>(tensor, place.work.sample, channel, 0, 0, 0);
       const bool wanted = exists & place.template owns_channel<G::kThreadChannels>(index);
-      store_shared(slot(place, index), load_one<T>(from, wanted), exists);
+      store_shared(slot(place, index), load_one<T>(element_at<T>(tensor, offset), wanted), exists);
     }
     sync_warp();
   }

@@ -228,8 +228,8 @@ struct PieceLoader {
     }
   }
 
-  // Replaces each cell with half of itself plus `sign` times half of the same cell in the tile behind this one. A thread
-  // has copied the same cells of both tiles, whichever pieces they came from, so it waits for no other.
+  // Replaces each cell with half of itself plus `sign` times half of the same cell in the tile behind this one. A
+  // thread has copied the same cells of both tiles, whichever pieces they came from, so it waits for no other.
   VF_DEVICE void average_with_next_tile(float sign) const {
     const unsigned half = narrow_pair<Element>(0.5f, 0.5f), signed_half = narrow_pair<Element>(sign / 2, sign / 2);
     finish_copies();

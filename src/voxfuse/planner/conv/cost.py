@@ -113,7 +113,9 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     runs = ceil_div(planes, run_planes)
     work_tiles = tiles * runs
     # Under Winograd's sum, a plane that has no partner takes three products in place of two.
-    iterations = ceil_div(run_planes, gemm.planes_per_iteration) + lead_iterations + gemm.winograd * run_planes % 2 / 2
+    iterations = (
+        ceil_div(run_planes, gemm.planes_per_iteration) + lead_iterations + gemm.winograd * (run_planes % 2) / 2
+    )
     if not gemm.depth.im2col and tile.prologue.edges[0] == "Zeros":
         iterations = min(iterations, problem.input.size[0] + 1)  # Iterations on padding multiply nothing.
 

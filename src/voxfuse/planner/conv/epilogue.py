@@ -13,6 +13,7 @@ from voxfuse.planner.pointwise_cost import instructions_of
 from voxfuse.planner.tile import round_up
 
 _INPUTS_OF_A_LONG_SUM = 96
+_INSTRUCTIONS_PER_ACCESS = {"ChannelOperand": 0, "SharedOperand": 0.25, "Pool": 1, "VolumeReduction": 3}
 
 
 @dataclass(frozen=True)
@@ -178,9 +179,7 @@ class Epilogue:
         for expr, per_channel in zip(problem.region.exprs, problem.varies_by_channel, strict=True):
             total += instructions_of(expr) * fragment.values(per_channel or expr.operation == "channels")
         for visitor in self.visitors:
-            per_access = {"ChannelOperand": 0, "SharedOperand": 0.25, "Pool": 1, "VolumeReduction": 3}.get(
-                visitor.kind, 4
-            )
+            per_access = _INSTRUCTIONS_PER_ACCESS.get(visitor.kind, 4)
             total += per_access * fragment.values(visitor.per_channel) / (visitor.run_columns * visitor.run_channels)
         for output in problem.region.outputs:
             if output.window:

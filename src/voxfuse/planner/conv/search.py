@@ -40,6 +40,7 @@ _GEMMS_SEARCHED = 4
 _SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
 _WINOGRAD_CHANNELS = 96
+_SPILLED_REGISTERS = 2
 
 
 class _Shapes(NamedTuple):
@@ -144,7 +145,7 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     if gemm.winograd:
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
         # spill between its long main loops, which costs far less than a smaller tile would.
-        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -2
+        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -_SPILLED_REGISTERS
     return base + accumulators * gemm.tile.tf32_parts + spare // 2 + arithmetic + epilogue.visitor_registers
 
 
