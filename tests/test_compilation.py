@@ -1,6 +1,7 @@
 """What NVRTC and ptxas make of the benchmark's kernels. Needs no GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from plans import IMAGE_PASSES, LAYER_PASSES, layer_problem, problem_decisions
@@ -9,6 +10,7 @@ from support import SCALED
 import voxfuse
 from voxfuse.bench.chains import CHAINS
 from voxfuse.bench.problems import PROBLEMS
+from voxfuse.ir.dtypes import FP8
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.ops.loader import program_of
 from voxfuse.ops.plans import best_plan
@@ -79,6 +81,13 @@ def test_other_gpus(name, capability):
     gpu = describe_gpu(capability, 100)
     for problem in problems_of(name, gpu):
         assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)
+
+
+@pytest.mark.parametrize("gpu", [H100, describe_gpu(89, 100), describe_gpu(120, 100)], ids=lambda gpu: gpu.architecture)
+def test_fp8_on_each_kind_of_gpu_that_has_it(gpu):
+    problem = layer_problem("wan_96_96", "forward", CHANNELS_LAST)
+    problem = replace(problem, input=replace(problem.input, dtype=FP8))
+    assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)
 
 
 def test_bulk_copies_need_no_system_call():

@@ -179,3 +179,15 @@ def test_strict_keeps_a_whole_patch_on_our_kernel(device, launches):
     model, input = nn.Conv3d(3, 8, 2, 2).to(device), torch.randn(7, 3, 2, 2, 2, device=device)
     assert_matches_float64(model, [input], tolerance=1e-3, backward=False)
     assert launches
+
+
+@torch.no_grad()
+def test_a_wide_layer_gives_up_its_statistics_for_winograds_sum():
+    def explained(channels, dtype):
+        model = nn.Sequential(nn.Conv3d(channels, channels, 3), nn.GroupNorm(8, channels)).to(dtype)
+        x = torch.empty(1, channels, 10, 130, 130, dtype=dtype, memory_format=torch.channels_last_3d)
+        return str(voxfuse.explain(model, x, gpu="H100"))
+
+    wide, narrow, float32 = explained(256, torch.bfloat16), explained(32, torch.bfloat16), explained(256, torch.float32)
+    assert ["Winograd" in text for text in (wide, narrow, float32)] == [True, False, False]
+    assert ["mean and variance" in text for text in (wide, narrow)] == [False, True]

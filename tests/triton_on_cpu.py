@@ -4,6 +4,9 @@ Inductor schedules and fuses differently for Triton than for C++, so most of its
 a CUDA build of PyTorch, which brings Triton, but no GPU:
 
     PYTHONPATH=tests python -m pytest -p triton_on_cpu tests/test_random_models.py
+
+PyTorch's own operators still run as on a CPU. So a failed check of the strides of `replication_pad2d_backward`, which
+keeps channels-last only there, is no fault on a GPU.
 """
 
 import inspect

@@ -12,7 +12,9 @@ import torch
 from torch.fx import Node
 
 from voxfuse.graph.fusion.prologue import PrologueCandidate
-from voxfuse.graph.match.nodes import Builder, aten, layout_hint, prims
+from voxfuse.graph.match.convolution import ConvNode
+from voxfuse.graph.match.materialization import cone_of
+from voxfuse.graph.match.nodes import Builder, aten, layout_hint, order_of, prims
 from voxfuse.ir.dtypes import FP8
 from voxfuse.ir.layout import CHANNEL, Layout
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
@@ -30,10 +32,22 @@ def _scale(build: Builder, peak: Node) -> Node:
     return build(aten.exp2.default, build(aten.ceil.default, build(aten.log2.default, ratio)))
 
 
-def _peak(build: Builder, tensor: Node, *steps: list[int]) -> Node:
-    """Returns the largest magnitude over some axes, which are reduced in the given steps."""
-    peak = build(aten.abs.default, build.cast(tensor, torch.float32))
-    return reduce(lambda node, axes: build(aten.amax.default, node, axes, True), steps, peak)
+def _magnitudes(build: Builder, tensor: Node) -> Node:
+    return build(aten.abs.default, build.cast(tensor, torch.float32))
+
+
+def _peak_of_each_sample(build: Builder, piece: Node, reader: Node) -> Node:
+    """Inductor runs a large reduction through the axes in their order, so that must be their order in memory."""
+    magnitudes = _magnitudes(build, piece)
+    if cone_of(piece, reader) is None:
+        # Each position has operands of its own, as after a norm over the channels. That pass can take these too.
+        magnitudes = build(aten.amax.default, magnitudes, [CHANNEL], True)
+    return build(
+        aten.amax.default,
+        build(aten.permute.default, magnitudes, [0, *filter(None, order_of(piece))]),
+        [1, 2, 3, 4],
+        True,
+    )
 
 
 def _rounded(build: Builder, tensor: Node, scale: Node, layout: torch.memory_format) -> Node:
@@ -65,11 +79,11 @@ class Fp8Candidate(PrologueCandidate):
         """Estimates what the passes that find the scales and round the operands add to those that run anyway."""
         return 3 * LAUNCH_SECONDS + (3 * self.layout.bytes + 5 * prod(self.convolution.weight_shape)) / gpu.bandwidth
 
-    def region_arguments(self, build: Builder, weight: Node) -> tuple[list[Node], Node, list[Node]]:
-        # The channels go first, since Inductor can then take them in the same pass as a norm over the channels.
-        peaks = [_peak(build, piece, [1], [2, 3, 4]) for piece in self.tensors]
+    def region_arguments(self, build: Builder, conv: ConvNode) -> tuple[list[Node], Node, list[Node]]:
+        peaks = [_peak_of_each_sample(build, piece, conv.node) for piece in self.tensors]
         of_input = _scale(build, reduce(partial(build, aten.maximum.default), peaks))
-        of_weight = _scale(build, _peak(build, weight, [int(not self.convolution.transposed), 2, 3, 4]))
+        summed_axes = [int(not self.convolution.transposed), 2, 3, 4]
+        of_weight = _scale(build, build(aten.amax.default, _magnitudes(build, conv.weight), summed_axes, True))
         both = build(aten.mul.Tensor, of_input, build.reshape(of_weight, (1, self.convolution.out_channels, 1, 1, 1)))
         pieces = [_rounded(build, piece, of_input, torch.channels_last_3d) for piece in self.tensors]
-        return pieces, _rounded(build, weight, of_weight, torch.contiguous_format), [both]
+        return pieces, _rounded(build, conv.weight, of_weight, torch.contiguous_format), [both]

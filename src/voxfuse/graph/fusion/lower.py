@@ -151,7 +151,7 @@ class Lowering:
         conv, build = self.group.conv, Builder(self.group.conv.node)
         operands = [build.reshape(node, padded_shape(node, 5 - after) + (1,) * after) for node, after in self._operands]
         size = list(shape(conv.node)[2:])
-        inputs, weight, scales = self.candidate.region_arguments(build, conv.weight)
+        inputs, weight, scales = self.candidate.region_arguments(build, conv)
         arguments = as_text(self.region), inputs, weight, scales + operands, size, plan.config.as_text()
         call = build(ops.run_region, *arguments)
         outputs = {output: build(operator.getitem, call, i) for i, output in enumerate(self.region.outputs)}

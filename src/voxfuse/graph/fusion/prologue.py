@@ -10,6 +10,7 @@ from torch.fx import Node
 from voxfuse import ops
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.graph.match.aten_ops import is_float, read_constant, read_pointwise
+from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
 from voxfuse.graph.match.materialization import Cone, cone_of, convolutions_after, is_copy, is_materialized
 from voxfuse.graph.match.nodes import (
@@ -97,9 +98,9 @@ class PrologueCandidate:
 
         return [argument(slot, node) for slot, node in enumerate(self.tensors)]
 
-    def region_arguments(self, build: Builder, weight: Node) -> tuple[list[Node], Node, list[Node]]:
+    def region_arguments(self, build: Builder, conv: ConvNode) -> tuple[list[Node], Node, list[Node]]:
         """Returns a region's inputs, its weight, and the factors of `scale_layout`."""
-        return self.arguments(build), weight, []
+        return self.arguments(build), conv.weight, []
 
 
 def _is_like(piece: Node, input: Node) -> bool:
