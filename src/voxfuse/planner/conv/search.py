@@ -142,7 +142,7 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
     base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
     arithmetic = epilogue.arithmetic_registers
-    if gemm.winograd:
+    if gemm.winograd and gpu.main_loop == "wgmma":
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
         # spill between its long main loops, which costs far less than a smaller tile would.
         arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -_SPILLED_REGISTERS
