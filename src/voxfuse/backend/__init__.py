@@ -41,8 +41,12 @@ def _tensors_of(module: GraphModule) -> Iterator[torch.Tensor]:
     return (value for value in map(example, _nodes_of(module)) if isinstance(value, torch.Tensor))
 
 
+def _convolutions_of(module: GraphModule) -> Iterator[Node]:
+    return (node for node in _nodes_of(module) if node.target in (*FUNCTIONS, convolve))
+
+
 def _convolves(module: GraphModule) -> bool:
-    return any(node.target in (*FUNCTIONS, convolve) for node in _nodes_of(module))
+    return any(_convolutions_of(module))
 
 
 def _compile(
@@ -103,9 +107,10 @@ def _raising(error: BaseException) -> Compiled:
 
 
 def _refusal_of_fp8(module: GraphModule, settings: CompileSettings) -> RuntimeError | None:
-    convolutions = (node for node in _nodes_of(module) if node.target in (*FUNCTIONS, convolve))
-    for output in map(example, convolutions if settings.precision else ()):
-        emulating = settings.emulate or bool(settings.assumed_gpu)
+    if not settings.precision:
+        return None
+    emulating = settings.emulate or bool(settings.assumed_gpu)
+    for output in map(example, _convolutions_of(module)):
         if output.requires_grad:
             reason: str | None = "it has no gradients. Call the model under torch.no_grad()"
         elif not (reason := unsupported_reason(output.device, output.dtype, emulating)):

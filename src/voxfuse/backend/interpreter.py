@@ -17,7 +17,7 @@ from voxfuse._compat.fx import (
 from voxfuse._compat.inductor import allow_retained_graph, boxed, report_output_strides
 from voxfuse.config import CompileSettings
 from voxfuse.graph.match.aliasing import is_view
-from voxfuse.graph.match.nodes import hint, is_tensor, results_of, value
+from voxfuse.graph.match.nodes import axes_by_stride, is_tensor, results_of, value
 from voxfuse.graph.pipeline import Phase, run_passes
 from voxfuse.graph.report import Decision, outcomes_of
 from voxfuse.ops.graph_call import wrap
@@ -26,10 +26,6 @@ from voxfuse.ops.graph_call import wrap
 INDUCTOR_SETTINGS = {"fallback_random": True, "shape_padding": False}
 # What it compiles cannot be stored.
 AUTOGRAD_SETTINGS = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-
-
-def _order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))
 
 
 def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
@@ -43,13 +39,13 @@ def _restore_strides(graph: Graph, promised: Sequence[Any]) -> None:
     """Gives the caller PyTorch's strides. Rewrites leave fake strides stale, so each result is checked as it runs."""
     for node in [node for node in graph.nodes if node.meta.get(REALIZE) and any(map(is_view, node.users))]:
         with graph.inserting_after(node):
-            ordered = graph.call_function(_in_order, (node, _order(value(node).stride())))
+            ordered = graph.call_function(_in_order, (node, axes_by_stride(value(node).stride())))
         node.replace_all_uses_with(ordered, lambda user, ordered=ordered: user is not ordered)
     output, results, visible = graph.output_node(), results_of(graph), visible_results(graph)
     for result, strides in dict(zip(results, promised, strict=True)).items():
         if result in visible and strides and result.op != "placeholder":
             with graph.inserting_before(output):
-                output.replace_input_with(result, graph.call_function(_in_order, (result, _order(strides))))
+                output.replace_input_with(result, graph.call_function(_in_order, (result, axes_by_stride(strides))))
 
 
 def _strides_of_results(graph: Graph) -> list[Any]:

@@ -51,8 +51,7 @@ def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], setting
     """
     whole = _largest_that_fits(conv, choices[0], settings).group
     reductions = [*filter(reduces_channels, whole.members), *whole.reduced]
-    problem = Lowering(whole, choices[-1]).problem(settings)
-    if not (reductions and suits_winograd(problem)):
+    if not (reductions and suits_winograd(problem := Lowering(whole, choices[-1]).problem(settings))):
         return whole
     short = _largest_that_fits(conv, choices[0], settings, reductions).group
     model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)

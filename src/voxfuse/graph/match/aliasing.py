@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from voxfuse._compat.eager import tree_leaves
 from voxfuse.graph.match.aten_ops import is_cast, is_reshape
-from voxfuse.graph.match.nodes import aten, is_tensor, refresh, value
+from voxfuse.graph.match.nodes import aten, can_refresh, is_tensor, refresh, value
 
 
 def is_view(node: Node) -> bool:
@@ -29,7 +29,7 @@ def refresh_views(graph: Graph) -> None:
     With a stale one, that tensor may also be a result which the caller holds.
     """
     for node in graph.nodes:
-        if not getattr(node.target, "is_view", False) or node.meta.get("unbacked_bindings"):
+        if not (getattr(node.target, "is_view", False) and can_refresh(node)):
             continue
         view, base = tree_leaves(value(node))[:1], value(node.args[0])
         if not all(isinstance(each, Tensor) and each.layout == torch.strided for each in (*view, base)):

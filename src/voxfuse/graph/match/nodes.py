@@ -11,6 +11,7 @@ from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 
+from voxfuse._compat.eager import OpOverload
 from voxfuse._compat.fx import emit_size, enable_python_dispatcher, is_erased, schema_arguments
 from voxfuse.config import DTYPE_NAMES
 from voxfuse.ir.layout import Layout
@@ -91,6 +92,11 @@ def hint(size: int | torch.SymInt) -> int:
     return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
 
 
+def axes_by_stride(strides: Sequence[int]) -> list[int]:
+    """Returns the axes of a tensor of any rank, from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda axis: -hint(strides[axis]))
+
+
 def order_of(node: Node) -> Order:
     strides = value(node).stride()
     return tuple(sorted(range(5), key=lambda axis: (-hint(strides[axis]), same(shape(node)[axis], 1))))
@@ -129,6 +135,15 @@ def title(node: Node) -> str:
     target = node.meta.get("original_aten") or node.target
     name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
     return name.strip("_").removeprefix("native_").removesuffix("_functional").removesuffix("_with_indices")
+
+
+def can_refresh(node: Node) -> bool:
+    """Returns whether the node's fake value can be recomputed.
+
+    That of a subgraph cannot, nor one with a data-dependent size, which would get a new symbol.
+    """
+    is_operator = isinstance(node.target, OpOverload) or node.target is operator.getitem
+    return is_operator and not node.meta.get("unbacked_bindings")
 
 
 def refresh(node: Node, fake_mode: Any) -> None:

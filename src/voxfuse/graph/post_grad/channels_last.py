@@ -10,7 +10,6 @@ import torch
 from torch.fx import Graph, Node
 
 from voxfuse import ops
-from voxfuse._compat.eager import OpOverload
 from voxfuse._compat.fx import VISIBLE_OUTPUTS, detect_fake_mode
 from voxfuse.graph.match.aten_ops import is_float, read_pointwise, unreshaped
 from voxfuse.graph.match.convolution import CONVOLUTIONS, convolution_of
@@ -18,6 +17,7 @@ from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
+    can_refresh,
     hint,
     is_channels_last,
     is_tensor,
@@ -53,15 +53,6 @@ def _activations(convolution: Node) -> list[Node]:
 def _has_many_channels(node: Node) -> bool:
     sizes = [hint(size) for size in shape(node)] if is_tensor(node) else []
     return len(sizes) == 5 and sizes[1] >= _FEWEST_CHANNELS and max(sizes[2:]) > 1
-
-
-def _can_refresh(node: Node) -> bool:
-    """Returns whether the node's fake value can be recomputed.
-
-    That of a subgraph cannot, nor one with a data-dependent size, which would get a new symbol.
-    """
-    is_operator = isinstance(node.target, OpOverload) or node.target is operator.getitem
-    return is_operator and not node.meta.get("unbacked_bindings")
 
 
 def _before_convolutions(graph: Graph, passes: Callable[[Node], bool]) -> set[Node]:
@@ -121,7 +112,7 @@ def _propagate(graph: Graph, kept: set[Node]) -> None:
             reorders = node.target is aten.clone.default and node in feeding and _has_many_channels(node)
             if reorders:
                 node.update_kwarg("memory_format", torch.channels_last_3d)
-            if reorders or (not changed.isdisjoint(node.all_input_nodes) and _can_refresh(node)):
+            if reorders or (not changed.isdisjoint(node.all_input_nodes) and can_refresh(node)):
                 refresh(node, fake_mode)
                 changed.add(node)
             wanted = node in feeding or node in saved

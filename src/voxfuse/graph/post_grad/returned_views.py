@@ -13,12 +13,12 @@ from torch.fx import Graph, Node
 
 from voxfuse._compat.fx import REALIZE, visible_results
 from voxfuse.graph.match.aliasing import is_view
-from voxfuse.graph.match.nodes import Builder, aten, erase_if_dead, has_strides, hint, value
+from voxfuse.graph.match.nodes import Builder, aten, axes_by_stride, erase_if_dead, has_strides, value
 
 
 def _copy_like(node: Node, like: Tensor) -> Node:
     """Inductor works out the fake values of new nodes again, so the operators themselves must give the strides."""
-    build, order = Builder(node, node.next), sorted(range(like.dim()), key=lambda axis: -hint(like.stride()[axis]))
+    build, order = Builder(node, node.next), axes_by_stride(like.stride())
     dense = build(aten.clone.default, build(aten.permute.default, node, order), memory_format=torch.contiguous_format)
     restored = build(aten.permute.default, dense, sorted(range(like.dim()), key=order.__getitem__))
     copy = build(aten.mul.Tensor, restored, 1)  # Unlike a clone, a product is never dropped.
