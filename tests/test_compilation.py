@@ -4,10 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 from plans import IMAGE_PASSES, LAYER_PASSES, layer_problem, problem_decisions
 from support import SCALED
+from torch import nn
 
 import voxfuse
+from voxfuse.api.explain import decide
 from voxfuse.bench.chains import CHAINS
 from voxfuse.bench.problems import PROBLEMS
 from voxfuse.ir.dtypes import FP8
@@ -88,6 +91,16 @@ def test_fp8_on_each_kind_of_gpu_that_has_it(gpu):
     problem = layer_problem("wan_96_96", "forward", CHANNELS_LAST)
     problem = replace(problem, input=replace(problem.input, dtype=FP8))
     assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)
+
+
+@pytest.mark.parametrize("gpu", [H100, describe_gpu(86, 100)], ids=lambda gpu: gpu.architecture)
+def test_hidden_layers(gpu):
+    block = nn.Sequential(nn.GroupNorm(8, 32), nn.Conv3d(32, 64, 1), nn.GELU(), nn.Conv3d(64, 32, 1)).half()
+    decisions = decide(block, [torch.empty(2, 64, 64, 64, 32).half().movedim(-1, 1).requires_grad_()], gpu)
+    planned = [decision for decision in decisions if decision.plan]
+    assert len(planned) == 3
+    for decision in planned:
+        assert_compiles_cleanly(decision.problem, decision.plan, gpu)
 
 
 def test_bulk_copies_need_no_system_call():

@@ -99,7 +99,9 @@ def _config(kernel: ConvKernel, tensors: Sequence[TensorArgument]) -> str:
         "packs_own_weights": kernel.packs_own_weights,
         **pipeline_members(kernel.stages, kernel.producer_groups, kernel.registers, kernel.shared_bytes),
     }
-    return struct("Config", members | index_members(tensors))
+    hidden = {"hidden": convolution.hidden} if convolution.hidden else {}
+    geometry = f"using G = {'Hidden' * bool(hidden)}Geometry<Config>;\nusing Tensors = Arguments<{len(tensors)}>;"
+    return f"{struct('Config', members | hidden | index_members(tensors))}\n\n{geometry}"
 
 
 def _workspace(problem: RegionProblem, plan: Plan[ConvKernel]) -> tuple[list[TensorArgument], int]:
@@ -118,10 +120,37 @@ def _merge(output: Output, name: str, indices: Mapping[str, int]) -> str:
     return f"merge_states<{_statistic(output)}, {output.channels}>(arguments.sizes, {tensors})"
 
 
+def _main_launch(name: str, plan: Plan[ConvKernel]) -> Launch:
+    kernel = plan.kernel
+    blocks, warpgroups = kernel.gemm.n_tiles * plan.schedule.persistent_blocks, kernel.arrangement.consumers + 1
+    return Launch(name, blocks, warpgroups * WARPGROUP, kernel.shared_bytes)
+
+
+def _products_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, split_k_warps: int) -> Program:
+    """Generates the program that computes a hidden layer's products as split-K partials, and then adds them up."""
+    count = problem.region.outputs[0].channels
+    partials = TensorArgument("workspace", (count, 0, 0, 0, 0), 0)
+    tensors = tensor_arguments(problem.input, weight, [partials], (), problem.outputs)
+    output = f"arguments.tensors[{tensor_indices(tensors)['output0']}]"
+    calls = {
+        _main_launch("products_multiply", plan): "hidden_products<G>(arguments)",
+        Launch(
+            "products_reduce", ceil_div(4 * count, WARPGROUP), WARPGROUP
+        ): f"reduce_products<G>(arguments, {output})",
+    }
+    definitions = [_config(plan.kernel, tensors), "\n".join(entry_point(*each) for each in calls.items())]
+    source = translation_unit("products", ["conv/hidden_products", "common/operations"], definitions)
+    workspace_bytes = plan.schedule.persistent_blocks * split_k_warps * problem.outputs[0].bytes
+    sizes = size_arguments(problem.input, problem.size, plan.schedule)
+    return Program(source, tuple(calls), sizes, tensors, workspace_bytes)
+
+
 def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, name: str = "region") -> Program:
     """Generates a region's program. `name` is its namespace, and the start of each kernel's name."""
     kernel, schedule = plan.kernel, plan.schedule
     problem, weight = turned(problem, plan.config.orientation), turned_weight(weight, plan.config.orientation)
+    if (hidden := kernel.gemm.hidden) and hidden.layer.products:
+        return _products_program(problem, plan, weight, hidden.split_k_warps(kernel.arrangement.consumers))
     in_workspace, workspace_bytes = _workspace(problem, plan)
     tensors = tensor_arguments(problem.input, weight, in_workspace, problem.operands, problem.outputs)
     indices, calls = tensor_indices(tensors), {}
@@ -129,9 +158,8 @@ def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layou
     if not kernel.packs_own_weights:
         cells = kernel.packed_bytes // kernel.tile.tf32_parts // CELL_BYTES
         calls[Launch(f"{name}_pack", ceil_div(cells, WARPGROUP), WARPGROUP)] = "pack_weights<G>(arguments)"
-    blocks, threads = kernel.gemm.n_tiles * schedule.persistent_blocks, (kernel.arrangement.consumers + 1) * WARPGROUP
-    convolve = Launch(f"{name}_convolve", blocks, threads, kernel.shared_bytes)
-    calls[convolve] = f"convolve<G, {_MAIN_LOOPS[kernel.main_loop]}, Epilogue>(arguments)"
+    main_loop = "HiddenLoop" if hidden else _MAIN_LOOPS[kernel.main_loop]
+    calls[_main_launch(f"{name}_convolve", plan)] = f"convolve<G, {main_loop}, Epilogue>(arguments)"
     if statistics := {f"output{i}": output for i, output in enumerate(kernel.region.outputs) if output.is_statistic}:
         warps = problem.samples * max(output.channels for output in statistics.values())
         merges = [_merge(output, output_name, indices) for output_name, output in statistics.items()]
@@ -141,11 +169,10 @@ def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layou
     headers.update(["reductions"] * kernel.region.reduces_channels)
     definitions = [
         _config(kernel, tensors),
-        f"using G = Geometry<Config>;\nusing Tensors = Arguments<{len(tensors)}>;",
         _epilogue(kernel, indices),
         "\n".join(entry_point(launch, call) for launch, call in calls.items()),
     ]
     includes = ["conv/kernel", "common/operations", *(f"epilogue/{header}" for header in sorted(headers))]
-    includes += ["conv/winograd"] * kernel.gemm.winograd
+    includes += ["conv/winograd"] * kernel.gemm.winograd + ["conv/hidden"] * bool(hidden)
     sizes = size_arguments(problem.input, problem.size, schedule)
     return Program(translation_unit(name, includes, definitions), tuple(calls), sizes, tensors, workspace_bytes)

@@ -33,6 +33,12 @@ def expr_lines(exprs: Sequence[Expr], forms: Mapping[str, str], pointwise: str) 
         operand += expr.operation == "operand"
 
 
+def scalar_lines(exprs: Sequence[Expr]) -> list[str]:
+    """Defines the expressions for one value, in a function whose parameters are `v0` and an array of `operands`."""
+    forms = {"operand": "operands[{operand}]", "constant": "{constant}"}
+    return list(expr_lines(exprs, forms, "{operation}::apply({inputs})"))
+
+
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:
     return "\n".join([f"{opening} {{", *(indent(line, "  ") for line in lines), closing])
 

@@ -5,13 +5,14 @@ from dataclasses import astuple, dataclass, fields
 
 from voxfuse.codegen.arguments import TensorArgument
 from voxfuse.codegen.cpp import CPP_TYPES, block
+from voxfuse.codegen.hidden import hidden_struct
 from voxfuse.codegen.prologue import prologue_members
-from voxfuse.ir.region import Prologue
+from voxfuse.ir.region import HiddenLayer, Prologue
 from voxfuse.planner.arch import Registers
 from voxfuse.planner.tile import Axis, Tile
 from voxfuse.runtime.launch import Launch
 
-Member = int | str | Axis | Tile | Prologue
+Member = int | str | Axis | Tile | Prologue | HiddenLayer
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def struct(name: str, members: Mapping[str, Member]) -> str:
             lines.append(f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};")
         elif isinstance(value, Prologue):
             lines += prologue_members(value)
+        elif isinstance(value, HiddenLayer):
+            lines.append(hidden_struct(value))
         elif isinstance(value, Axis):
             lines.append(f"using {title}Spec = AxisSpec<{', '.join(map(str, astuple(value))).lower()}>;")
         else:

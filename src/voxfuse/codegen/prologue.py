@@ -1,13 +1,11 @@
 """Generates the C++ type that tells the producer what its prologue is."""
 
-from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines
+from voxfuse.codegen.cpp import CPP_TYPES, block, scalar_lines
 from voxfuse.ir.region import NO_PROLOGUE, Piece, Prologue
-
-_FORMS = {"operand": "operands[{operand}]", "constant": "{constant}"}
 
 
 def _apply(piece: Piece) -> str:
-    body = list(expr_lines(piece.exprs, _FORMS, "{operation}::apply({inputs})"))
+    body = scalar_lines(piece.exprs)
     return block("static VF_DEVICE float apply(float v0, const float* operands)", [*body, f"return v{len(body)};"])
 
 

@@ -8,10 +8,11 @@ from enum import Enum, Flag, auto
 from torch.fx import Graph
 
 from voxfuse.config import CompileSettings
-from voxfuse.graph.fusion.backward import split_backward
+from voxfuse.graph.fusion.backward import fuse_weight_gradients, split_backward
 from voxfuse.graph.fusion.choice import timer_of
 from voxfuse.graph.fusion.fallback import lower_fallbacks
 from voxfuse.graph.fusion.fuse import fuse_regions
+from voxfuse.graph.fusion.hidden import fuse_hidden_layers, recompute_hidden_layers
 from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.comparisons import mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
@@ -70,10 +71,13 @@ PASSES = (
     Pass(Phase.JOINT, lift_to_volumes, _BOTH),
     Pass(Phase.JOINT, save_pieces_of_inputs),
     Pass(Phase.JOINT, save_compared_values),
+    Pass(Phase.JOINT, recompute_hidden_layers, takes_settings=True),
     Pass(Phase.POST_GRAD, multiply_patches_as_matrices, takes_settings=True),
     Pass(Phase.POST_GRAD, save_taps, takes_settings=True),
     Pass(Phase.POST_GRAD, prefer_channels_last),
     Pass(Phase.POST_GRAD, split_backward, takes_settings=True),
+    Pass(Phase.POST_GRAD, fuse_hidden_layers, takes_settings=True),
+    Pass(Phase.POST_GRAD, fuse_weight_gradients, takes_settings=True),
     Pass(Phase.POST_GRAD, simplify, _BOTH, takes_settings=True),
     Pass(Phase.POST_GRAD, mark_compared_values, _BOTH),
     Pass(Phase.POST_GRAD, fuse_regions, _BOTH, takes_settings=True),

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 Triple = tuple[int, int, int]
 Order = tuple[int, ...]  # An order lists the axes N, C, D, H and W from outermost to innermost in memory.
@@ -44,6 +44,7 @@ class Convolution:
     dilation: Triple
     transposed: bool
     rank: int = field(default=3, compare=False, repr=False)
+    hidden: "HiddenLayer | None" = None  # If set, the kernel computes this convolution's input from a narrower one.
 
     @staticmethod
     def of_weight(
@@ -81,6 +82,14 @@ class Convolution:
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
+        if layer := self.hidden:
+            return (
+                layer.width,
+                first_columns(layer.expansions)[-1] + self.out_channels * (not layer.products),
+                1,
+                1,
+                1,
+            )
         if self.transposed:
             return (self.in_channels, self.group_outputs, *self.kernel)
         return (self.out_channels, self.group_inputs, *self.kernel)
@@ -146,6 +155,38 @@ class Expr:
         return hash(self._identity)
 
 
+class Span(NamedTuple):
+    """Some adjacent channels of a kernel's input. A channel of ones may follow them, which stands for a bias."""
+
+    first: int
+    channels: int
+    has_ones: bool
+
+
+def first_columns(spans: Sequence[Span]) -> list[int]:
+    """Returns where each span starts in a matrix that has a column for each of their channels, and where it ends."""
+    return list(accumulate((span.channels + span.has_ones for span in spans), initial=0))
+
+
+@dataclass(frozen=True)
+class HiddenLayer:
+    """A hidden layer lies between pointwise convolutions, and is never written to memory.
+
+    Each expansion multiplies a span of the input to `width` channels. The expressions take the first one's sums as
+    their "input", and the others' as operands. The one result is then projected to the output channels. With
+    `products`, each result is instead multiplied with its span over all positions, which gives a weight gradient.
+
+    The kernel's weight is one matrix with a row for each hidden channel. The expansions' columns come first, and then
+    one for each output channel of a projection. The products make another such matrix.
+    """
+
+    width: int
+    expansions: tuple[Span, ...]
+    exprs: tuple[Expr, ...]
+    results: tuple[int, ...]
+    products: tuple[Span, ...] = ()
+
+
 @dataclass(frozen=True)
 class Piece:
     """A piece of a prologue is a tensor that is upsampled by repetition and put through pointwise expressions.
@@ -192,7 +233,7 @@ class Output:
     """An output is made from one expression, which is stored whole, pooled over a `window` or reduced by volume.
 
     Reductions are "Sum", "Mean", "Max" and "Min". Volumes also have "Moments", whose result holds the mean and
-    the biased variance along its depth axis.
+    the biased variance along its depth axis. "Products" are those of a hidden layer, and have one result for the batch.
     """
 
     expr: int
@@ -217,7 +258,7 @@ class Output:
         elif self.window:
             lengths = zip(size, self.window, strict=True)
             size = [(n + (window - 1) * self.ragged) // window if window else 1 for n, window in lengths]
-        return (samples, self.channels, *size)
+        return (1 if self.reduction == "Products" else samples, self.channels, *size)
 
 
 @dataclass(frozen=True)
@@ -264,6 +305,16 @@ def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
     return Prologue(tuple(Piece(factors, _exprs(exprs), dtypes) for factors, exprs, dtypes in pieces), axis, edges)
 
 
+def _hidden_layer(width: int, expansions: Any, exprs: Any, results: tuple[int, ...], products: Any) -> HiddenLayer:
+    return HiddenLayer(
+        width, tuple(map(Span._make, expansions)), _exprs(exprs), results, tuple(map(Span._make, products))
+    )
+
+
+def _convolution(*fields: Any) -> Convolution:
+    return replace(Convolution(*fields), hidden=fields[-1] and _hidden_layer(*fields[-1]))
+
+
 @cache
 def read_prologue(text: str) -> Prologue:
     return _prologue(*_tuples(json.loads(text)))
@@ -272,4 +323,4 @@ def read_prologue(text: str) -> Prologue:
 @cache
 def read_region(text: str) -> Region:
     convolution, exprs, outputs, prologue = _tuples(json.loads(text))
-    return Region(Convolution(*convolution), _exprs(exprs), tuple(Output(*o) for o in outputs), _prologue(*prologue))
+    return Region(_convolution(*convolution), _exprs(exprs), tuple(Output(*o) for o in outputs), _prologue(*prologue))

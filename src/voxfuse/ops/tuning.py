@@ -42,7 +42,7 @@ Factors = dict[str, float]  # For each contender, this holds its time over its e
 @cache
 def _versions(device: torch.device) -> str:
     kernels = with_headers(
-        "".join(f'#include "{name}.cuh"\n' for name in ("conv/kernel", "conv/winograd", "wgrad/kernel"))
+        "".join(f'#include "{name}.cuh"\n' for name in ("conv/hidden_products", "conv/winograd", "wgrad/kernel"))
     )
     libraries = torch.__version__, torch.backends.cudnn.version(), nvrtc.version()
     return repr((torch.cuda.get_device_name(device), *libraries, hash_of_planner(), sha256(kernels.encode()).digest()))

@@ -11,7 +11,7 @@ from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.fallback import prepare_gradient_for_cudnn
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
 from voxfuse.graph.match.aten_ops import is_cast, unreshaped
-from voxfuse.graph.match.convolution import RANK, convolution_of, unsupported_reason
+from voxfuse.graph.match.convolution import RANK, ConvNode, convolution_of, unsupported_reason
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -29,12 +29,24 @@ from voxfuse.ir.problem import WgradProblem
 from voxfuse.ir.region import Convolution, as_text
 from voxfuse.ops.dispatch import TUNING_POLICIES
 
-IS_DGRAD = "voxfuse dgrad"  # This is a key of a node's meta.
+_IS_DGRAD = "voxfuse dgrad"  # This is a key of a node's meta.
 _INPUT, _WEIGHT, _BIAS = range(3)
 
 
 def _tensors(call: Node) -> list[Node]:
     return [named_arguments(call)[name] for name in ("grad_output", "input", "weight")]
+
+
+def undecided_conv(conv: ConvNode) -> Decision:
+    convolution = dataclasses.replace(conv.convolution, hidden=None)
+    name = f"input gradient of {convolution.adjoint()}" if conv.node.meta.get(_IS_DGRAD) else str(convolution)
+    return undecided(name, conv.node, convolution, conv.input, conv.node)
+
+
+def undecided_wgrad(call: Node) -> Decision:
+    (gradient, input, _), convolution = _tensors(call), convolution_of(call)
+    assert convolution
+    return undecided(f"weight gradient of {convolution}", call, convolution, input, gradient)
 
 
 def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution, policy: int) -> Node:
@@ -47,7 +59,7 @@ def _dgrad(result: Node, gradient: Node, weight: Node, convolution: Convolution,
     else:
         node = build(ops.convolve, gradient, weight, None, list(size), policy, *adjoint.arguments)
     node.meta["val"] = value(result)  # The region that replaces it can write any layout.
-    node.meta.update({IS_DGRAD: True, RANK: convolution.rank})
+    node.meta.update({_IS_DGRAD: True, RANK: convolution.rank})
     return node
 
 
@@ -74,8 +86,7 @@ def _wgrad(result: Node, call: Node, convolution: Convolution, settings: Compile
         )
 
     choices = [plain] if convolution.transposed else prologue_candidates(input, convolution, call)
-    decision = undecided(f"weight gradient of {convolution}", call, convolution, input, gradient)
-    forced = settings.forces(device_of(input))
+    decision, forced = undecided_wgrad(call), settings.forces(device_of(input))
     candidate, decision = cheapest_candidate(decision, choices, plain, problem_of, call, timer, forced)
     _return_with_strides_of(weight, result)
     if candidate is None:
@@ -111,9 +122,23 @@ def _split(call: Node, settings: CompileSettings) -> list[Decision]:
         replace(result, _dgrad(result, gradient, weight, convolution, TUNING_POLICIES[settings.tune]))
     if result := results.get(_BIAS):
         replace(result, Builder(result)(aten.sum.dim_IntList, gradient, [0, 2, 3, 4]))
-    return [_wgrad(results[_WEIGHT], call, convolution, settings)] if _WEIGHT in results else []
+    return []
+
+
+def _calls(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=aten.convolution_backward.default))
 
 
 def split_backward(graph: Graph, settings: CompileSettings) -> list[Decision]:
-    calls = graph.find_nodes(op="call_function", target=aten.convolution_backward.default)
-    return [decision for call in calls for decision in _split(call, settings)]
+    """Leaves only the weight gradient to each call that our kernels can take, and reports the other calls."""
+    return [decision for call in _calls(graph) for decision in _split(call, settings)]
+
+
+def fuse_weight_gradients(graph: Graph, settings: CompileSettings) -> list[Decision]:
+    decisions = []
+    for call in _calls(graph):
+        convolution, (_, input, weight) = convolution_of(call), _tensors(call)
+        if convolution and not unsupported_reason(convolution, input, weight, settings):
+            results = [user for user in call.users if user.args[1] == _WEIGHT]
+            decisions += [_wgrad(result, call, convolution, settings) for result in results]
+    return decisions

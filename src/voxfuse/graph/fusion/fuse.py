@@ -13,7 +13,7 @@ from voxfuse import ops
 from voxfuse._compat.fx import stable_topological_sort
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.aliasing import outputs_kept_apart
-from voxfuse.graph.fusion.backward import IS_DGRAD
+from voxfuse.graph.fusion.backward import undecided_conv
 from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
@@ -27,7 +27,7 @@ from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import device_of, title
 from voxfuse.graph.match.provenance import reduces_channels
-from voxfuse.graph.report import Decision, undecided
+from voxfuse.graph.report import Decision
 from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
 from voxfuse.planner.conv.search import can_fuse, suits_winograd
@@ -129,8 +129,7 @@ def _in_fp8(
 
 
 def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
-    name = f"input gradient of {conv.convolution.adjoint()}" if conv.node.meta.get(IS_DGRAD) else str(conv.convolution)
-    decision, rules = undecided(name, conv.node, conv.convolution, conv.input, conv.node), list(rules_of(conv.node))
+    decision, rules = undecided_conv(conv), list(rules_of(conv.node))
     if reason := unsupported_reason(conv.convolution, conv.input, conv.weight, settings):
         return replace(decision, fallback=reason)
     timer, plain = timer_of(settings, device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)

@@ -175,7 +175,8 @@ class _Walk:
         edges = ["Zeros" if self._pads_itself(convolution, axis) else "" for axis in range(3)]
 
         def takes(node: Node) -> bool:
-            paddings = None if convolution.transposed else read_padding(node)
+            # A kernel skips planes of zeros, but a hidden layer turns zeros into something else.
+            paddings = None if convolution.transposed or convolution.hidden else read_padding(node)
             if paddings is None or any(edges[i] and (edges[i], p.edge) != ("Zeros",) * 2 for i, p in paddings.items()):
                 return False
             for axis, padding in paddings.items():

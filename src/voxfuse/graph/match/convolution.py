@@ -17,6 +17,8 @@ CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default, ops
 SPATIAL_ARGUMENTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "size": 1}
 # These are keys of a node's meta. RANK holds the number of spatial axes that a lifted convolution had.
 RANK, _RULES = "voxfuse rank", "voxfuse rules"
+# A node with this key takes a hidden layer's input and weight matrix, and the key holds its `Convolution`.
+WITH_HIDDEN_LAYER = "voxfuse with hidden layer"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def unsupported_reason(convolution: Convolution, input: Node, weight: Node, sett
 
 def convolution_of(call: Node) -> Convolution | None:
     """Reads a call that names a convolution's arguments as ATen does. Returns None unless it has five dimensions."""
+    if WITH_HIDDEN_LAYER in call.meta:
+        return call.meta[WITH_HIDDEN_LAYER]  # type: ignore[no-any-return]
     arguments = map_arg(named_arguments(call), value)
     if arguments["weight"].dim() != 5:
         return None
@@ -64,7 +68,7 @@ def read_conv_node(node: Node) -> ConvNode | None:
         return None
     arguments = named_arguments(node)
     tensors = arguments["input"], arguments["weight"], arguments["bias"]
-    return ConvNode(node, convolution, *tensors, bool(arguments.get("policy", 0) & FORCED))
+    return ConvNode(node, convolution, *tensors, bool(arguments.get("policy", 0) & FORCED or convolution.hidden))
 
 
 def note_rule(convolution: Node, rule: str) -> None:

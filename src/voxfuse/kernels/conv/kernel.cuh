@@ -26,7 +26,7 @@ VF_DEVICE void load_resident_weights(const Arguments<Tensors>& arguments, int ra
   using R = Pipeline<G>;
   constexpr int kThreads = G::kConsumers * kWarpgroup;
   if constexpr (G::kPacksOwnWeights)
-    pack_own_weights<G, kThreads>(arguments.tensors[G::kWeightIndex], R::resident(), rank);
+    OwnWeights<G>::template pack_into<kThreads>(arguments.tensors[G::kWeightIndex], R::resident(), rank);
   else
     copy_to_shared<kThreads>(R::resident(), packed_weights<G>(arguments.tensors[G::kWorkspaceIndex], 0),
                              R::kResidentBytes, R::resident_barrier(), rank);
@@ -76,7 +76,7 @@ VF_DEVICE void multiply_planes(const Arguments<Tensors>& arguments, int consumer
   for_each_work_tile<G>(sizes, [&](const WorkTile& work) VF_INLINE {
     Place<G> place{sizes, work, consumer, thread, work.first_plane};
     epilogue.for_each_visitor([&](auto& visitor) { visitor.begin(place); });
-    const auto add = [&](RollingAccumulators<G>& accumulators, int k_tile) VF_INLINE {
+    const auto add = [&](auto& accumulators, int k_tile) VF_INLINE {
       pipeline.consume([&]() VF_INLINE {
         accumulators.add(loop, pipeline.data() + own_cells * kCellBytes, weights_of(pipeline, k_tile));
       });

@@ -77,13 +77,16 @@ VF_DEVICE void pack_weights(const Arguments<Tensors>& arguments) {
 }
 
 // Packs one block's weights straight into shared memory. For few weights that is quicker than another launch.
-template <class G, int Threads>
-VF_DEVICE void pack_own_weights(const Tensor& weight, unsigned to, int rank) {
+template <class G>
+struct OwnWeights {
+  template <int Threads>
+  static VF_DEVICE void pack_into(const Tensor& weight, unsigned to, int rank) {
 #pragma unroll 2
-  for (int index = rank; index < G::kKTiles * G::weight_cells(); index += Threads)
-    pack_cell<G>(weight, block_weight_tile<G>(), index,
-                 [&](int offset, const Cell& cell) { store_shared(to + offset * kCellBytes, cell, true); });
-  fence_async_proxy();
-}
+    for (int index = rank; index < G::kKTiles * G::weight_cells(); index += Threads)
+      pack_cell<G>(weight, block_weight_tile<G>(), index,
+                   [&](int offset, const Cell& cell) { store_shared(to + offset * kCellBytes, cell, true); });
+    fence_async_proxy();
+  }
+};
 
 }  // namespace voxfuse

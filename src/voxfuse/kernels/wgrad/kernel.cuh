@@ -4,6 +4,7 @@
 // K is split among blocks and warps. Each warp keeps its sums to the end and stores them as a split-K partial, and a
 // second kernel adds the partials up in a fixed order.
 #pragma once
+#include "../common/partials.cuh"
 #include "../pipeline/loader.cuh"
 #include "../pipeline/pipeline.cuh"
 #include "../pipeline/scheduler.cuh"
@@ -278,25 +279,17 @@ VF_DEVICE void wgrad(const Arguments<Tensors>& arguments) {
                  });
 }
 
-// This is the split-K reduction, a launch of its own. The four lanes of a quad add up the partials of one weight.
+// This is the split-K reduction, a launch of its own.
 template <class G, int Tensors>
 VF_DEVICE void reduce_partials(const Arguments<Tensors>& arguments) {
   using Weight = typename G::Element;
   constexpr int kOutputs = G::Gradient::kChannels, kAcross = G::Input::Columns::kKernel, kDown = G::kRowTaps;
   const Tensor &partials = arguments.tensors[G::kWorkspaceIndex], &weight = arguments.tensors[G::kWeightIndex];
-  const long long index = ((long long)block_index() * kWarpgroup + thread_index()) / 4;
-  const bool exists = index < partials.sample;
-  float sum = 0;
-#pragma unroll 8
-  for (int partial = thread_index() % 4; partial < int(arguments.sizes.persistent_blocks) * G::kSplitKWarps;
-       partial += 4)
-    sum += load_one<float>(element_at<float>(partials, partial * partials.sample + index), exists);
-  sum += shuffle_xor(sum, 1);
-  sum += shuffle_xor(sum, 2);
+  const auto [index, sum, is_ours] = sum_of_partials(partials, int(arguments.sizes.persistent_blocks) * G::kSplitKWarps);
   const int tap = index / kOutputs / G::kGroupInputs;
   const auto offset = offset_of<long long>(weight, index % kOutputs, index / kOutputs % G::kGroupInputs,
                                            tap / kAcross / kDown, tap / kAcross % kDown, tap % kAcross);
-  store_one<Weight>(element_at<Weight>(weight, offset), sum, exists & (thread_index() % 4 == 0));
+  store_one<Weight>(element_at<Weight>(weight, offset), sum, is_ours);
 }
 
 }  // namespace voxfuse

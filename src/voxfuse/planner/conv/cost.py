@@ -7,11 +7,11 @@ from voxfuse.ir.layout import CHANNEL, ROW, Layout
 from voxfuse.ir.problem import RegionProblem, Schedule
 from voxfuse.ir.region import triple
 from voxfuse.planner import calibration as fit
-from voxfuse.planner.arch import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from voxfuse.planner.arch import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, WARPGROUP, Gpu
 from voxfuse.planner.conv.epilogue import Epilogue, misalignment
 from voxfuse.planner.conv.kernel import ConvKernel, Gemm
 from voxfuse.planner.cost import FillCost, fill_cost, memory_seconds, overlapped, reading_cycles
-from voxfuse.planner.tile import Tile, ceil_div, round_up
+from voxfuse.planner.tile import CELL_BYTES, Tile, ceil_div, round_up
 
 _COMBINING_INSTRUCTIONS = 14  # These load two cells, take eight packed products and store one cell.
 
@@ -32,18 +32,32 @@ def least_seconds(problem: RegionProblem, gpu: Gpu, gemm: Gemm) -> float:
     return (fit.START + cycles / gpu.multiprocessors) / gpu.clock + LAUNCH_SECONDS
 
 
-def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: FillCost) -> float:
-    """Returns the time of one iteration through the depth, with all its K tiles and the epilogue of its planes."""
-    gemm, tile, groups, traffic = kernel.gemm, kernel.tile, kernel.producer_groups, epilogue.traffic
-    consumers, tiles, planes = kernel.arrangement.consumers, kernel.arrangement.m_tiles, gemm.planes_per_iteration
+def _main_loop_work(gpu: Gpu, kernel: ConvKernel) -> tuple[float, float, float, float]:
+    """Returns what one consumer's main loop takes in an iteration.
+
+    That is cycles of the tensor cores and of shared memory, instructions that issue MMAs, and instructions that the
+    consumer must also wait for.
+    """
+    gemm, tiles = kernel.gemm, kernel.arrangement.m_tiles
+    if gemm.hidden:
+        hidden_mmas, shared, instructions = gemm.hidden.work(tiles)
+        return hidden_mmas * gpu.mma_cycles, fit.SHARED * shared, 0, instructions
     stages = gemm.stages_per_iteration
     mmas = stages * gemm.passes * kernel.mmas * tiles
     tensor, shared = _mma_cycles(gpu, gemm.width, tiles)
+    issuing = mmas * (3 if gpu.main_loop == "wgmma" else 2 + gemm.width / 8 * (1 + 1 / tiles))
+    moves = tiles * gemm.phases * gemm.width / 2 * (1 + stages * (kernel.tile.tf32_parts - 1))
+    return mmas * tensor, mmas * shared, issuing, moves
+
+
+def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: FillCost) -> float:
+    """Returns the time of one iteration through the depth, with all its K tiles and the epilogue of its planes."""
+    gemm, groups, traffic = kernel.gemm, kernel.producer_groups, epilogue.traffic
+    consumers, planes, stages = kernel.arrangement.consumers, gemm.planes_per_iteration, gemm.stages_per_iteration
+    tensor, shared, issuing, moves = _main_loop_work(gpu, kernel)
     streamed = 0 if kernel.resident_weights else kernel.k_tile_weight_bytes
 
-    moves = tiles * gemm.phases * gemm.width / 2 * (1 + stages * (tile.tf32_parts - 1))
     finishing = planes * epilogue.instructions + moves
-    issuing = mmas * (3 if gpu.main_loop == "wgmma" else 2 + gemm.width / 8 * (1 + 1 / tiles))
     lines = stages * (fill.lines + streamed / LINE_BYTES) + consumers * planes * (
         traffic.global_lines + 2 * epilogue.buffer_bytes / LINE_BYTES
     )
@@ -55,12 +69,12 @@ def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: Fi
     )
     waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.BUFFERED_RUN * epilogue.buffered_runs
     waiting = stages * fit.HANDOVER + planes * waiting
-    multiplying = max(consumers * mmas * tensor, consumers * mmas * shared + fit.LINE * lines)
+    multiplying = max(consumers * tensor, consumers * shared + fit.LINE * lines)
     instructions = consumers * (finishing + issuing) + stages * fill.instructions
     return overlapped(
         fit.OVERLAP,
         overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
-        mmas * max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
+        max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
         stages * fill.cycles / groups,
         stages * reading + consumers * planes * writing,
     )
@@ -127,6 +141,9 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
         fit.WORK_TILE + fit.STATE_MERGE * epilogue.states + iterations * _iteration_cycles(gpu, kernel, epilogue, fill)
     )
     block = fit.START + fit.WEIGHT_SECTOR * weight_sectors + ceil_div(work_tiles, room) * work_tile
+    if gemm.hidden:  # Each consumer thread packs two cells of the weights at a time.
+        threads = WARPGROUP * kernel.arrangement.consumers
+        block += fit.LOAD_LATENCY * ceil_div(kernel.k_tile_weight_bytes, 2 * CELL_BYTES * threads)
     busy = ceil_div(gemm.n_tiles, gpu.multiprocessors) * block / gpu.clock
 
     layouts = [layout for output, layout in zip(outputs, problem.outputs, strict=True) if not output.is_statistic]

@@ -123,7 +123,7 @@ class Epilogue:
         return Visitor(kind, layout.dtype, per_channel, run_columns, run_channels)
 
     def _output_visitor(self, output: Output, layout: Layout) -> Visitor:
-        per_channel = self.problem.varies_by_channel[output.expr]
+        per_channel = self.problem.varies_by_channel[output.expr] and output.reduction != "Products"
         if not output.is_store:
             return Visitor("Pool" if output.window else "VolumeReduction", output.dtype, per_channel)
         if self.buffered and per_channel and layout.strides[COLUMN] == 1:

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from voxfuse.ir.region import Region
 from voxfuse.planner.arch import Registers
 from voxfuse.planner.conv.epilogue import Fragment, Visitor
+from voxfuse.planner.conv.hidden import HiddenLoop
 from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div, round_up, sized
 
 _MOST_WEIGHTS_PACKED_BY_A_BLOCK = 8192  # More would take longer than a launch that packs them once.
@@ -22,6 +23,7 @@ class Gemm:
     merged_groups: int
     block_channels: int
     winograd: bool = False  # If set, the depth is summed by Winograd's F(2,3), as in kernels/conv/winograd.cuh.
+    hidden: HiddenLoop | None = None  # If set, this loop takes the place of the GPU's own main loop.
 
     @property
     def k_tiles(self) -> int:
@@ -161,7 +163,8 @@ class ConvKernel:
         elements = self.gemm.k_tiles * self.mmas * 2 * self.gemm.width * self.tile.cell_channels
         # PyTorch needs no workspace for thin inputs, so there a few microseconds buy the same peak memory.
         allowance = 4 if self.tile.channels <= 4 and self.tile.element == "float32" else 1
-        return self.resident_weights and elements <= allowance * _MOST_WEIGHTS_PACKED_BY_A_BLOCK
+        are_few = elements <= allowance * _MOST_WEIGHTS_PACKED_BY_A_BLOCK
+        return self.resident_weights and (are_few or self.gemm.hidden is not None)
 
     @property
     def packed_bytes(self) -> int:
@@ -184,6 +187,7 @@ class ConvKernel:
             "weights resident" if self.resident_weights else "weights streamed",
             *[f"{gemm.merged_groups} groups merged"] * (gemm.merged_groups > 1),
             *["Winograd F(2,3)"] * gemm.winograd,
+            *["hidden layer in registers"] * bool(gemm.hidden),
             *[f"im2col along {' and '.join(im2col)}"] * bool(im2col),
             *["stores through shared memory"] * any(visitor.kind == "BufferedStore" for visitor in self.visitors),
         ]
@@ -191,4 +195,6 @@ class ConvKernel:
 
 
 def k_tile_weight_bytes(gemm: Gemm, mmas: int) -> int:
+    if gemm.hidden:
+        return gemm.hidden.weight_bytes
     return gemm.tile.tf32_parts * mmas * 2 * gemm.width * CELL_BYTES

@@ -13,6 +13,7 @@ from voxfuse.ir.problem import RegionProblem, Schedule
 from voxfuse.planner.arch import Gpu, Registers
 from voxfuse.planner.conv import cost
 from voxfuse.planner.conv.epilogue import Epilogue
+from voxfuse.planner.conv.hidden import CHUNK_CHANNELS, HiddenLoop, block_channel_choices
 from voxfuse.planner.conv.kernel import Arrangement, ConvKernel, Gemm, k_tile_weight_bytes
 from voxfuse.planner.tile import (
     BARRIER_BYTES,
@@ -103,6 +104,11 @@ _GemmChoice = tuple[tuple[bool, bool, bool], int, int, int, bool]  # These are t
 
 def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmChoice]:
     convolution, one_n_tile = problem.region.convolution, problem.region.reduces_channels
+    if convolution.hidden:
+        chunks = problem.input.shape[CHANNEL] // CHUNK_CHANNELS
+        for block_channels in block_channel_choices(convolution.hidden, convolution.out_channels):
+            yield (False, False, False), 1, chunks, block_channels, False
+        return
     depths = _depth_choices(axes_of(convolution, (False, False, False))[0])
     im2cols = [(depth, *rest) for depth in depths for rest in im2col_choices(convolution)]
     for im2col, merged in combinations(
@@ -128,8 +134,10 @@ def _gemm(problem: RegionProblem, choice: _GemmChoice) -> Gemm:
     convolution, (im2col, merged, chunks, block_channels, winograd) = problem.region.convolution, choice
     depth, rows, columns = axes_of(convolution, im2col)
     axes = (depth if depth.im2col and not winograd else Axis(), rows, columns)
-    tile = tile_over(problem.input, axes, merged * convolution.group_inputs, chunks, problem.tf32_parts, problem.index)
-    return Gemm(depth, tile, convolution.groups, convolution.group_outputs, merged, block_channels, winograd)
+    channels = merged * problem.input.shape[CHANNEL] // convolution.groups
+    tile = tile_over(problem.input, axes, channels, chunks, problem.tf32_parts, problem.index)
+    hidden = HiddenLoop(convolution.hidden, block_channels) if convolution.hidden else None
+    return Gemm(depth, tile, convolution.groups, convolution.group_outputs, merged, block_channels, winograd, hidden)
 
 
 def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
@@ -137,10 +145,12 @@ def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
 
 
 def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) -> int:
+    base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
+    if gemm.hidden:
+        return base + gemm.hidden.registers(tiles) + (0 if gemm.hidden.layer.products else epilogue.visitor_registers)
     accumulators = tiles * gemm.phases * gemm.width // 2 * (1 + gemm.winograd)
     # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
-    base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
     arithmetic = epilogue.arithmetic_registers
     if gemm.winograd and gpu.main_loop == "wgmma":
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
@@ -161,19 +171,25 @@ def _pipeline(gpu: Gpu, gemm: Gemm, tile: Tile, scratch: int) -> tuple[bool, int
     return resident, stages, BARRIER_BYTES + scratch + fixed + stages * stage
 
 
+def _suits_hidden_loop(loop: HiddenLoop, block: Arrangement) -> bool:
+    """The warps of a kernel for products all walk the tile's cells in order, so those must be its positions."""
+    is_in_order = block.m_tiles_across == 1 and not block.pitch
+    return not loop.layer.products or (is_in_order and loop.split_k_warps(block.consumers) > 0)
+
+
 def _kernel(
     gpu: Gpu, gemm: Gemm, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
 ) -> ConvKernel | None:
     tile = arrangement.sized(gemm.tile)
     resident, stages, shared_bytes = _pipeline(gpu, gemm, tile, arrangement.consumers * epilogue.scratch_bytes)
     batch = tile.largest_batch(registers.producer)
-    if stages < 2 or batch < 1:
+    if stages < 2 or batch < 1 or (gemm.hidden and not (resident and _suits_hidden_loop(gemm.hidden, arrangement))):
         return None
     groups = producer_group_count(tile, stages, batch)
     region, tile = epilogue.problem.region, batched(tile, groups, registers.producer)
     return ConvKernel(
         region,
-        gpu.main_loop,
+        "mma.sync" if gemm.hidden else gpu.main_loop,
         gemm,
         arrangement,
         tile,
