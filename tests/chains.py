@@ -92,6 +92,7 @@ def over_space(random, shape):
             Apply(lambda t: t.amax((-2, -1), keepdim=True)),
             Apply(lambda t: t.flatten(2).softmax(2).view(t.shape)),
             Apply(lambda t: t.cumsum(axis)),
+            nn.LogSoftmax(axis),
         ]
     )
 

@@ -49,10 +49,42 @@ def test_random_chains_through_inductor(seed, launches, full_float32):
 
 @pytest.mark.parametrize("pool", [nn.AvgPool3d(2), nn.MaxPool3d((1, 2, 3))], ids=str)
 def test_a_small_pool_after_the_kernel_ends(launches, full_float32, pool):
-    model, input = randomise(nn.Sequential(nn.Conv3d(2, 4, 1), nn.LayerNorm(7), pool)), torch.randn(2, 2, 5, 4, 7)
+    model, input = randomise(nn.Sequential(nn.Conv3d(2, 4, 1), nn.LayerNorm((4, 7)), pool)), torch.randn(2, 2, 5, 4, 7)
     with voxfuse.emulate():
         assert_matches_float64(model, [input], backward=False, compiler=through_inductor)
     assert launches
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (lambda: [nn.ConvTranspose3d(3, 4, 3, 2, 1), nn.LayerNorm(37), nn.AvgPool3d(2), nn.GELU()], (2, 3, 2, 3, 19)),
+        (lambda: [nn.Conv2d(3, 4, 3), nn.LayerNorm(9), nn.Softmax(-1)], (2, 3, 6, 11)),
+        (lambda: [nn.Conv3d(3, 4, 1), Apply(lambda t: t / t.std(4, keepdim=True)), nn.Softmax(1)], (2, 3, 2, 3, 7)),
+    ],
+    ids=["pooled", "image", "deviation"],
+)
+def test_a_norm_over_rows(device, launches, full_float32, layers, shape):
+    """Training needs the rows' statistics outside the kernel, so there the norm is left to Inductor."""
+    model, input = randomise(nn.Sequential(*layers())).to(device), torch.randn(shape, device=device)
+    assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert ["Rows::reduce" in program.source for program in launches] == [True]
+    assert_matches_float64(model, [input], tolerance=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("after", "shape", "is_fused"),
+    [
+        (nn.LayerNorm(64), (16, 32, 16, 32, 32), True),
+        (nn.LayerNorm(256), (16, 32, 16, 8, 128), False),
+        (nn.LayerNorm((64, 64)), (16, 32, 16, 32, 32), False),
+        (nn.Softmax(1), (16, 32, 16, 32, 32), True),
+    ],
+    ids=["row", "long row", "plane", "channels"],
+)
+def test_what_fuses_after_a_strided_transposed_layer(after, shape, is_fused):
+    (decision,) = inference_plan(nn.ConvTranspose3d(32, 64, 3, 2, 1, 1), after, shape=shape)
+    assert (not decision.stops) == is_fused
 
 
 def test_a_padded_max_pool_over_one_element(device, launches, full_float32):

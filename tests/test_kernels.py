@@ -167,6 +167,41 @@ def test_epilogue_visitors(device, seed):
         assert (result.cpu() - expected).norm() / (scale or expected.norm()) < 2 * TOLERANCES[precision]
 
 
+@seeds(on_emulator=4, on_gpu=60)
+def test_reductions_over_rows(device, seed):
+    """Subtracts a reduction of each row, and scales by an operand that varies along the row."""
+    random, problem = Random(1500 + seed), None
+    while not (problem and any(all_plans(problem, replace(gpu_of(device), main_loop="mma.sync")))):
+        precision, convolution, input, weight, size = random_operands(random, device, (4, 20, 70))
+        kind, shape = random.choice(list(REDUCTIONS)), (1, random.choice([1, convolution.out_channels]), 1, 1, size[2])
+        operand = scattered(random, shape, input.dtype, device)
+        exprs = Expr("row", (0,), reduction=kind), Expr("Subtract", (0, 1)), Expr("operand"), Expr("Multiply", (2, 3))
+        output = Output(4, convolution.out_channels, "float32", random.choice([DEFAULT_ORDER, CHANNELS_LAST]))
+        region = Region(convolution, (Expr("convolution"), *exprs), (output,))
+        problem = size[2] > 1 and RegionProblem(
+            region, layout_of(input), (layout_of(operand),), size, precision != "ieee"
+        )
+    (found,) = run_random_plan(random, problem, [input], weight, [operand])
+    exact = exact_convolution(convolution, input, weight, size)
+    exact = (exact - REDUCTIONS[kind](exact, 4, keepdim=True)) * operand.cpu()
+    assert relative_error(found, exact) < 2 * TOLERANCES[precision]
+
+
+@seeds(on_emulator=3, on_gpu=40)
+def test_skipping_the_depth_taps_that_meet_no_plane(device, seed):
+    random = Random(1700 + seed)
+    precision, convolution = random.choice(list(TOLERANCES)), None
+    while not (convolution and convolution.transposed and min(convolution.stride[0], convolution.kernel[0]) > 1):
+        convolution, size, output_size = random_convolution(random, (8, 10, 20))
+    convolution = replace(convolution, groups=1, in_channels=random.choice([8, 16]))
+    input = scattered(random, (2, convolution.in_channels, *size), DTYPES[precision], device)
+    weight = scattered(random, convolution.weight_shape, DTYPES[precision], device)
+    region = Region.plain(convolution, DTYPE_NAMES[input.dtype], DEFAULT_ORDER)
+    problem = RegionProblem(region, layout_of(input), (), output_size, precision != "ieee")
+    (output,) = run_random_plan(random, problem, [input], weight, [], only=lambda plan: plan.kernel.gemm.skips_taps)
+    assert relative_error(output, exact_convolution(convolution, input, weight, output_size)) < TOLERANCES[precision]
+
+
 def random_wgrad_program(random, problem, weight):
     gpu, problem = gpu_of(weight.device), with_random_index(random, problem)
     plan = random.choice([*all_plans(problem, gpu), *search_plans(problem, gpu)])

@@ -29,6 +29,7 @@ _FORMS = {
     "operand": "operand{operand}.read(place)",
     "constant": "scalar({constant})",
     "channels": "over_channels<{reduction}>(place, {inputs})",
+    "row": "Rows::reduce<{reduction}>(place, {inputs})",
 }
 
 
@@ -72,9 +73,11 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     initialisers = ", ".join(f"{name}{{{{tensors[{index}]}}}}" for name, index in zip(names, targets, strict=True))
     scratch = ", ".join(f"decltype({name})::kScratchBytes" for name in names[operands:])
     scratch = " + ".join([f"largest({scratch})", *(f"decltype({name})::kScratchBytes" for name in names[:operands])])
+    rows = [f"using Rows = RowReducer<G, G::kConsumers * ({scratch})>;"] * region.reduces_rows
     members = [
         *(f"{visitor} {name};" for visitor, name in zip(types, names, strict=True)),
-        f"static constexpr int kScratchBytes = {scratch};\n",
+        *rows,
+        f"static constexpr int kScratchBytes = {scratch}{' + Rows::kScratchBytes' * len(rows)};\n",
         f"VF_DEVICE explicit Epilogue(const Tensor* tensors) : {initialisers} {{}}\n",
         "template <class Visit>",
         f"VF_DEVICE void for_each_visitor(const Visit& visit) {{ {', '.join(f'visit({name})' for name in names)}; }}\n",
@@ -166,7 +169,7 @@ def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layou
         calls[Launch(f"{name}_merge", ceil_div(warps, 4), WARPGROUP)] = "; ".join(merges)
 
     headers = {_VISITOR_HEADERS.get(visitor.kind, "access") for visitor in kernel.visitors}
-    headers.update(["reductions"] * kernel.region.reduces_channels)
+    headers.update(["reductions"] * kernel.region.reduces_channels, ["rows"] * kernel.region.reduces_rows)
     definitions = [
         _config(kernel, tensors),
         _epilogue(kernel, indices),

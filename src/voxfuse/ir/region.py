@@ -135,7 +135,7 @@ class Expr:
     - "input" in a prologue and "convolution" in an epilogue, which is always the first expression;
     - "operand", the next tensor that the caller passes;
     - "constant";
-    - "channels", a `reduction` over the channels.
+    - "channels" or "row", a `reduction` over the channels or over the positions of a row.
     """
 
     operation: str
@@ -279,12 +279,17 @@ class Region:
         return any(expr.operation == "channels" for expr in self.exprs)
 
     @property
+    def reduces_rows(self) -> bool:
+        return any(expr.operation == "row" for expr in self.exprs)
+
+    @property
     def windows(self) -> list[Triple]:
         return [output.window for output in self.outputs if output.window]
 
     def used_size(self, size: Sequence[int]) -> Triple:
         """Returns the size of the convolution's output without the edge that no pooling window reaches."""
         windows = [output.window if output.window and not output.ragged else (1, 1, 1) for output in self.outputs]
+        windows += [(*windows[0][:2], 1)] * self.reduces_rows
         return triple([max(n - n % (window[axis] or 1) for window in windows) for axis, n in enumerate(size)])
 
 

@@ -45,6 +45,9 @@ BAND_BYTES = 486.0  # It loses this many more for each band of rows that ends in
 REREAD = 0.0799  # This share of repeated reads misses L2.
 PACK = 0.48  # Packing takes this many cycles for each weight.
 
+# No timing of a kernel that skips taps has been fitted yet. Its estimate is multiplied by this, so that it must gain.
+SKIPPING = 1.15
+
 # These are the costs of the wgrad kernel.
 K_TILE = 760.0  # Each K tile takes this long beyond its MMAs.
 TRANSPOSED_READ = 1.17  # Shared memory takes this for each 128 bytes that are read transposed.

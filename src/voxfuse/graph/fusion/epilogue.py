@@ -22,11 +22,12 @@ from voxfuse.graph.match.aten_ops import (
 from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.materialization import cone_of, is_materialized
-from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, shape, value
-from voxfuse.graph.match.provenance import lies_on, reduces_channels
+from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, same_shape, shape, value
+from voxfuse.graph.match.provenance import lies_on, normalises_row, reduces_channels
 from voxfuse.graph.simplify.canonicalize import is_canonical
 
 NEEDS_STATISTIC = "it needs a statistic of the whole output first"
+_NO_TILING, _NO_STAGE = "no tiling has the registers for it", "kernels have no stage for it"
 
 
 @dataclass
@@ -41,11 +42,18 @@ class FusionGroup:
     def outside_users(self, member: Node) -> list[Node]:
         return [user for user in member.users if user in self.refusals or user.op == "output"]
 
+    def row_norms(self) -> list[Node]:
+        return list(filter(normalises_row, self.members))
+
+    def is_of_rows(self, member: Node) -> bool:
+        """Returns whether a value has one element for each row. A kernel can neither store nor reduce such a one."""
+        return len(shape(member)) == 5 and not same(shape(member)[4], shape(self.conv.node)[4])
+
     def costly(self) -> list[Node]:
         """Returns the nodes that take registers or restrict the tiling, in the graph's order."""
         members = [node for node in self.members if node is not self.conv.node]
         with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
-        return sorted({*with_operands, *filter(reduces_channels, members), *self.reduced})
+        return sorted({*with_operands, *filter(reduces_channels, members), *self.row_norms(), *self.reduced})
 
 
 def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> str | None:
@@ -80,7 +88,10 @@ def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[N
     for operand in operands:
         if operand not in borrowed and (refusal := _operand_refusal(operand, group.conv, descendants)):
             return refusal
-    if not lies_on(node, group.conv) or not any(same(padded_shape(v)[1], shape(node)[1]) for v in variables):
+    is_like_source = any(other in group.members and same_shape(shape(other), shape(node)) for other in variables)
+    if not (is_like_source or lies_on(node, group.conv)) or not any(
+        same(padded_shape(v)[1], shape(node)[1]) for v in variables
+    ):
         return "it broadcasts the convolution's output to a larger shape"
     group.borrowed.update(borrowed)
     return None
@@ -96,7 +107,7 @@ def _reduction_refusal(node: Node) -> str | None:
     return None
 
 
-def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
+def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> None:
     conv = group.conv.node
     descendants = {conv}
     group.members[conv], node = None, conv
@@ -109,18 +120,24 @@ def _grow(group: FusionGroup, banned: Collection[Node]) -> None:
             continue
         # A max pool hands its values on through getitem.
         result = next((user for user in node.users if packet(user) is operator.getitem and user.args[1] == 0), node)
+        reduction = read_reduction(node)
+        is_row_norm = takes_rows and normalises_row(node) and reduction and is_canonical(node, reduction)
         if result in banned:
-            refusal: str | None = "no tiling has the registers for it"
+            refusal: str | None = _NO_TILING
+        elif is_row_norm:
+            refusal = None
         elif read_pointwise(node):
             refusal = _pointwise_refusal(node, group, descendants)
+        elif group.is_of_rows(sources[0]):
+            refusal = _NO_STAGE
         elif is_pool(node):
             refusal = None if read_pool(result) else "its windows overlap or are padded, or its indices are needed"
         else:
-            refusal = _reduction_refusal(node) if read_reduction(node) else "kernels have no stage for it"
+            refusal = _reduction_refusal(node) if reduction else _NO_STAGE
 
         if refusal:
             group.refusals[node] = refusal
-        elif read_pointwise(node) or reduces_channels(node):
+        elif read_pointwise(node) or reduces_channels(node) or is_row_norm:
             group.members[node] = None
         else:
             group.reduced[result] = sources[0]
@@ -162,7 +179,12 @@ def _choose_stores(group: FusionGroup) -> None:
 
 
 def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
-    group = FusionGroup(conv)
-    _grow(group, banned)
-    _choose_stores(group)
+    """A norm over rows joins only as a whole, since the pass that finished a part of it could do all of it."""
+    for takes_rows in (not banned, False):
+        group = FusionGroup(conv)
+        _grow(group, banned, takes_rows)
+        _choose_stores(group)
+        of_rows = filter(group.is_of_rows, group.members)
+        if not any(group.outside_users(member) or member in group.stored for member in of_rows):
+            break
     return group

@@ -45,17 +45,19 @@ def _largest_that_fits(
 
 
 def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], settings: CompileSettings) -> FusionGroup:
-    """Returns the largest group, unless its reductions take the registers that Winograd's sum needs.
+    """Returns the largest group, unless its reductions slow the kernel by more than a pass of their own would cost.
 
-    A wide layer may then gain more from that sum than a pass of their own would cost the reductions.
+    They may take the registers that Winograd's sum needs, and whole rows leave a block few channels.
     """
     whole = _largest_that_fits(conv, choices[0], settings).group
-    reductions = [*filter(reduces_channels, whole.members), *whole.reduced]
-    if not (reductions and suits_winograd(problem := Lowering(whole, choices[-1]).problem(settings))):
+    if not (reductions := whole.row_norms() or [*filter(reduces_channels, whole.members), *whole.reduced]):
+        return whole
+    problem = Lowering(whole, choices[-1]).problem(settings)
+    if not (problem.region.reduces_rows or suits_winograd(problem)):
         return whole
     short = _largest_that_fits(conv, choices[0], settings, reductions).group
     model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)
-    moved = shorter.outputs[0].bytes * (1 + problem.region.reduces_channels)
+    moved = shorter.outputs[0].bytes * (1 + any(expr.reduction for expr in problem.region.exprs))
     seconds = model.best_plan(shorter).schedule.seconds + LAUNCH_SECONDS + moved / model.gpu.bandwidth
     return short if seconds * MARGIN < model.best_plan(problem).schedule.seconds else whole
 
@@ -155,6 +157,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
     if _should_recompute(lowering, settings):
         _recompute(lowering.group)
         lowering, rules = _largest_that_fits(conv, lowering.candidate, settings), [*rules, "recompute the convolution"]
+        decision = replace(decision, seconds=timer.best_plan(lowering.problem(settings)).schedule.seconds)
     problem = lowering.problem(settings)
     group, plan = lowering.group, timer.best_plan(problem)
     fused = sorted(

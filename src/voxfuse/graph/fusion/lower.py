@@ -16,6 +16,7 @@ from voxfuse.graph.match.aten_ops import (
     DEPTH,
     IN_PLANE,
     ROUNDINGS,
+    ROW,
     emit_reduction,
     is_float,
     read_constant,
@@ -109,7 +110,8 @@ class Lowering:
                 return self._sums
             return self._add(Expr("Add", (self._sums, self._read(conv.bias, axes_after=3))))
         if reduction := read_reduction(member):
-            return self._add(Expr("channels", (self._index_of(reduction.source),), reduction=reduction.kind))
+            operation = "row" if reduction.axes == ROW else "channels"
+            return self._add(Expr(operation, (self._index_of(reduction.source),), reduction=reduction.kind))
         if member in self.group.borrowed and is_copy(member):
             return self._index_of(member.args[0])
         call = read_pointwise(member)

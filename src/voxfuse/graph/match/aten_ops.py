@@ -13,9 +13,9 @@ from voxfuse.config import DTYPE_NAMES
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, named_arguments, packet, prims, same_shape, shape, value
 from voxfuse.ir.region import Triple, lifted, triple
 
-CHANNELS, DEPTH, VOLUME = (1,), (2,), (2, 3, 4)
+CHANNELS, DEPTH, ROW, VOLUME = (1,), (2,), (4,), (2, 3, 4)
 # A tile may be smaller than a plane. So the epilogue reduces these axes over a window, and a small kernel finishes.
-IN_PLANE: dict[tuple[int, ...], Triple] = {(3, 4): (1, 2, 8), (4,): (1, 1, 8), (3,): (1, 4, 1)}
+IN_PLANE: dict[tuple[int, ...], Triple] = {(3, 4): (1, 2, 8), ROW: (1, 1, 8), (3,): (1, 4, 1)}
 ROUNDINGS = {torch.float16: "RoundFloat16", torch.bfloat16: "RoundBfloat16"}
 
 # This maps ATen operators to the operations of kernels/common/operations.cuh. Activations arrive decomposed into them.

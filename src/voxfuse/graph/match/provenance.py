@@ -3,9 +3,11 @@
 from torch.fx import Node
 
 from voxfuse.config import CompileSettings
-from voxfuse.graph.match.aten_ops import CHANNELS, read_pointwise, read_reduction
+from voxfuse.graph.match.aten_ops import CHANNELS, ROW, read_pointwise, read_reduction
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
 from voxfuse.graph.match.nodes import is_tensor, same, same_shape, shape
+
+_LONGEST_ROW = 128  # Hardly any tile spans a longer one.
 
 
 def lies_on(node: Node, conv: ConvNode) -> bool:
@@ -20,6 +22,23 @@ def reduces_channels(node: Node) -> bool:
     if reduction is None or reduction.kind == "Variance" or reduction.axes != CHANNELS:
         return False
     return not same(shape(reduction.source)[1], 1)
+
+
+def has_short_rows(node: Node) -> bool:
+    """The length must be fixed, since a kernel that holds whole rows takes no longer ones."""
+    return len(shape(node)) == 5 and type(length := shape(node)[4]) is int and 1 < length <= _LONGEST_ROW
+
+
+def _is_spread_over_row(node: Node) -> bool:
+    return any(not same(shape(user)[-1], 1) or _is_spread_over_row(user) for user in node.users if read_pointwise(user))
+
+
+def normalises_row(node: Node) -> bool:
+    """Returns whether this reduces short rows and is applied to them again, as in a LayerNorm or a softmax."""
+    reduction = read_reduction(node)
+    if reduction is None or reduction.kind == "Variance" or reduction.axes != ROW:
+        return False
+    return has_short_rows(reduction.source) and len(shape(node)) == 5 and _is_spread_over_row(node)
 
 
 class Provenance:

@@ -13,6 +13,7 @@ from voxfuse.graph.match.aten_ops import (
     CHANNELS,
     DEPTH,
     IN_PLANE,
+    ROW,
     VOLUME,
     Reduction,
     emit_pool,
@@ -36,7 +37,7 @@ from voxfuse.graph.match.nodes import (
     shape,
     value,
 )
-from voxfuse.graph.match.provenance import Provenance
+from voxfuse.graph.match.provenance import Provenance, has_short_rows
 
 # Axes before a reshape, and the axes after it that hold the same elements.
 Group = tuple[list[int], list[int]]
@@ -66,7 +67,8 @@ def _without_identity(argument: Any, user: Node, provenance: Provenance) -> Any:
     if packet(argument) is aten.expand and any(same_shape(shape(other), shape(user)) for other in others):
         return argument.args[0] if unreshaped(argument.args[0]) in provenance else argument
     base = unreshaped(argument)
-    return base if base in provenance and same_shape(shape(base), shape(argument)) else argument
+    is_ours = base in provenance or ((reduction := read_reduction(base)) and reduction.source in provenance)
+    return base if is_ours and same_shape(shape(base), shape(argument)) else argument
 
 
 def skip_identities(node: Node, build: Builder, provenance: Provenance) -> Node | None:
@@ -123,12 +125,13 @@ def _variance(build: Builder, source: Node, axes: tuple[int, ...]) -> Node:
     return emit_reduction(build, "Mean", build(aten.mul.Tensor, deviation, deviation), axes)
 
 
-def _first_axes(node: Node, reduction: Reduction) -> list[tuple[int, ...]]:
-    """A norm or a softmax within a plane is left whole, since Inductor needs only one pass for it."""
+def _first_axes(node: Node, reduction: Reduction, is_of_short_rows: bool) -> list[tuple[int, ...]]:
+    """Any other norm or softmax within a plane is left whole, since Inductor needs only one pass for it."""
+    row = [ROW] * is_of_short_rows
     if reduction.kind == "Variance":
-        return [VOLUME, CHANNELS]
+        return [VOLUME, CHANNELS, *row]
     is_alone = len(reduction.source.users) == 1 and packet(node.all_input_nodes[0]) is not aten.var_mean
-    return [VOLUME, CHANNELS, DEPTH, *(IN_PLANE if is_alone else ())]
+    return [VOLUME, CHANNELS, DEPTH, *(IN_PLANE if is_alone else row)]
 
 
 def split_reduction(node: Node, build: Builder, provenance: Provenance) -> Node | None:
@@ -140,7 +143,7 @@ def split_reduction(node: Node, build: Builder, provenance: Provenance) -> Node 
     if (base is reduction.source and is_canonical(node, reduction)) or not (groups := axis_groups(before, after)):
         return None
     reduced = {axis for group in groups if set(group[1]) <= set(reduction.axes) for axis in group[0]}
-    for first in _first_axes(node, reduction):
+    for first in _first_axes(node, reduction, reduced == set(ROW) and has_short_rows(base)):
         if reduced & set(first) and all_ones(before[axis] for axis in first if axis not in reduced):
             break
     else:

@@ -59,6 +59,16 @@ struct DirectSum {
     return G::Depth::kIm2col || !kPadsWithZeros || within(iteration, sizes.input.depth) ? G::kKTiles : 0;
   }
 
+  // Along a strided transposed depth, only every few taps meet an input plane. Under im2col the others would be K tiles
+  // of zeros, so they are skipped wherever a K tile holds a single tap.
+  static VF_DEVICE bool is_skipped(const Sizes& sizes, int iteration, int k_tile) {
+    using Input = typename G::Input;
+    using Planes = typename Input::Planes;
+    if constexpr (Planes::kTransposed && Planes::kStride > 1 && Input::kMergedChannels % Input::kTileChannels == 0)
+      return !within(Planes::source(iteration, Input::source_of(k_tile, 0).plane_tap), sizes.input.depth);
+    return false;
+  }
+
   // Calls stage(k_tile, fill) for each stage. fill(loader_of) is given a function that makes the loader of a tile.
   template <class Stage>
   static VF_DEVICE void produce(const Sizes& sizes, const WorkTile& work, const Stage& stage) {
@@ -67,11 +77,12 @@ struct DirectSum {
          iteration <= G::Depth::last_iteration(work.end_plane - 1); ++iteration)
 #pragma unroll 1
       for (int k_tile = 0; k_tile < k_tiles_in(sizes, iteration); ++k_tile)
-        stage(k_tile, [&](const auto& loader_of) VF_INLINE {
-          const auto input = loader_of(0, k_tile, iteration);
-          input.fill();
-          input.apply_exprs();
-        });
+        if (!is_skipped(sizes, iteration, k_tile))
+          stage(k_tile, [&](const auto& loader_of) VF_INLINE {
+            const auto input = loader_of(0, k_tile, iteration);
+            input.fill();
+            input.apply_exprs();
+          });
   }
 
   // Calls add(accumulators, k_tile) for each stage, and finish(plane, values) for each output plane.
@@ -82,7 +93,8 @@ struct DirectSum {
     for (int iteration = G::Depth::first_iteration(work.first_plane);
          iteration <= G::Depth::last_iteration(work.end_plane - 1); ++iteration) {
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < k_tiles_in(sizes, iteration); ++k_tile) add(accumulators, k_tile);
+      for (int k_tile = 0; k_tile < k_tiles_in(sizes, iteration); ++k_tile)
+        if (!is_skipped(sizes, iteration, k_tile)) add(accumulators, k_tile);
       unroll<G::Depth::kPlanes>([&](auto index) VF_INLINE {
         const int plane = iteration * G::Depth::kPlanes - G::Depth::kLag + index.value;
         if (plane < work.first_plane || plane >= work.end_plane) return;

@@ -34,6 +34,25 @@ struct ChannelOperand : Visitor {
   VF_DEVICE const auto& read(const Place<G>&) const { return values; }
 };
 
+// Reads an operand that varies only along the row, such as a LayerNorm's weight, once for each work tile. All of a
+// thread's lines have the same columns, unless the m-tiles are flat.
+template <class G, class T, int Channels>
+struct RowOperand : Visitor {
+  using Values = Fragment<1, Place<G>::kColumns, Channels>;
+  Values values;
+
+  VF_DEVICE void begin(const Place<G>& place) {
+    static_assert(!G::kFlatTiles);
+    for_each_vector<G, Values, 1, 1>(tensor, place, [&](int, int column, int channel, auto offset) {
+      const bool wanted = (place.column(0, column) < int(place.sizes.output.columns)) &
+                          (Channels == 1 || place.template owns_channel<Channels>(channel));
+      values.at[0][column][channel] = load_one<T>(element_at<T>(tensor, offset), wanted);
+    });
+  }
+
+  VF_DEVICE const Values& read(const Place<G>&) const { return values; }
+};
+
 // Reads an operand that varies in space, such as a residual. Each plane is fetched ahead, so that the main loop hides
 // its latency.
 template <class G, class T, int Channels, int RunColumns, int RunChannels>

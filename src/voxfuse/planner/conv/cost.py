@@ -150,6 +150,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     moved = problem.bytes + sum(_scattering_bytes(layout, down, across) for layout in layouts)
     requested = work_tiles * iterations * gemm.n_tiles * gemm.stages_per_iteration * fill.requested_bytes
     seconds = overlapped(fit.MEMORY_OVERLAP, busy, memory_seconds(gpu, moved, problem.input.bytes, requested))
+    seconds *= fit.SKIPPING if gemm.skips_taps else 1
     seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
     launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))
     return Schedule(

@@ -13,7 +13,14 @@ from voxfuse.planner.pointwise_cost import instructions_of
 from voxfuse.planner.tile import round_up
 
 _INPUTS_OF_A_LONG_SUM = 96
-_INSTRUCTIONS_PER_ACCESS = {"ChannelOperand": 0, "SharedOperand": 0.25, "Pool": 1, "VolumeReduction": 3}
+_INSTRUCTIONS_PER_ROW = 9  # These take a thread's total across the quads and the warpgroups.
+_INSTRUCTIONS_PER_ACCESS = {
+    "ChannelOperand": 0,
+    "RowOperand": 0,
+    "SharedOperand": 0.25,
+    "Pool": 1,
+    "VolumeReduction": 3,
+}
 
 
 @dataclass(frozen=True)
@@ -99,13 +106,16 @@ class Epilogue:
     def visitors(self) -> tuple[Visitor, ...]:
         """The visitors of the operands, followed by those of the outputs."""
         problem = self.problem
-        operands = [
-            self._direct("VolumeOperand", layout, layout.shape[CHANNEL] > 1)
-            if layout.varies_in_space
-            else Visitor(self._constant_kind(layout), layout.dtype, layout.shape[CHANNEL] > 1)
-            for layout in problem.operands
-        ]
+        operands = map(self._operand_visitor, problem.operands)
         return (*operands, *map(self._output_visitor, problem.region.outputs, problem.outputs))
+
+    def _operand_visitor(self, layout: Layout) -> Visitor:
+        per_channel = layout.shape[CHANNEL] > 1
+        if not layout.varies_in_space:
+            return Visitor(self._constant_kind(layout), layout.dtype, per_channel)
+        if self.fragment.flat or layout.strides[DEPTH] or layout.strides[ROW]:
+            return self._direct("VolumeOperand", layout, per_channel)
+        return Visitor("RowOperand", layout.dtype, per_channel)
 
     def _constant_kind(self, operand: Layout) -> str:
         """After a long sum, reading an operand from shared memory again costs little beside the registers it frees."""
@@ -138,12 +148,18 @@ class Epilogue:
         return self.buffer_bytes + shared_operands * self.fragment.shared_operand_bytes
 
     @cached_property
+    def row_exchange_bytes(self) -> int:
+        """What a warpgroup needs beyond that if it shares its rows with others, as in kernels/epilogue/rows.cuh."""
+        return 16 * 2 * self.fragment.half_lines * self.fragment.channels * 4 * self.problem.region.reduces_rows
+
+    @cached_property
     def buffer_bytes(self) -> int:
         return self.fragment.buffer_bytes * any(visitor.kind == "BufferedStore" for visitor in self.visitors)
 
     @cached_property
     def arithmetic_registers(self) -> int:
-        return self.fragment.values(True) * (2 if self.problem.region.reduces_channels else 1) // 2
+        is_reduced = any(expr.reduction for expr in self.problem.region.exprs)
+        return self.fragment.values(True) * (2 if is_reduced else 1) // 2
 
     @cached_property
     def visitor_registers(self) -> int:
@@ -168,6 +184,8 @@ class Epilogue:
                 )
             elif visitor.kind in ("Store", "BufferedStore"):
                 total += 12
+            elif visitor.kind == "RowOperand":
+                total += channels * fragment.columns
             elif visitor.kind != "SharedOperand":
                 total += channels * (3 if output and output.reduction == "Moments" else 1)
         return total
@@ -176,8 +194,13 @@ class Epilogue:
     def instructions(self) -> float:
         problem, fragment = self.problem, self.fragment
         total = 11.0 * self.buffered_runs
-        for expr, per_channel in zip(problem.region.exprs, problem.varies_by_channel, strict=True):
-            total += instructions_of(expr) * fragment.values(per_channel or expr.operation == "channels")
+        of_rows: set[int] = set()  # These values are the same all along a row.
+        for index, (expr, per_channel) in enumerate(zip(problem.region.exprs, problem.varies_by_channel, strict=True)):
+            values = fragment.values(per_channel or expr.operation == "channels")
+            is_shared = bool(expr.inputs) and of_rows.issuperset(expr.inputs) and problem.region.reduces_rows
+            total += instructions_of(expr) * values / (fragment.columns if is_shared else 1)
+            total += _INSTRUCTIONS_PER_ROW * values / fragment.columns * (expr.operation == "row")
+            of_rows.update([index] * (is_shared or expr.operation in ("row", "constant")))
         for visitor in self.visitors:
             per_access = _INSTRUCTIONS_PER_ACCESS.get(visitor.kind, 4)
             total += per_access * fragment.values(visitor.per_channel) / (visitor.run_columns * visitor.run_channels)
@@ -216,7 +239,7 @@ class Epilogue:
         problem, lines, sectors, partial = self.problem, 0.0, 0.0, 0.0
         windows = [None] * len(problem.operands) + [output.window for output in problem.region.outputs]
         for visitor, layout, window in zip(self.visitors, problem.operands + problem.outputs, windows, strict=True):
-            if visitor.kind in ("ChannelOperand", "SharedOperand", "VolumeReduction"):
+            if visitor.kind in ("ChannelOperand", "RowOperand", "SharedOperand", "VolumeReduction"):
                 continue
             planes, rows, columns = window or (1, 1, 1)
             values = (

@@ -31,9 +31,16 @@ class Gemm:
         return self.tile.channel_tiles * (4 if self.winograd else 1)
 
     @property
-    def stages_per_iteration(self) -> int:
-        """Under Winograd's sum an iteration is half of a pair of planes."""
-        return self.tile.channel_tiles * self.input_tiles
+    def skips_taps(self) -> bool:
+        """Whether the K tiles of depth taps that meet no input plane are left out, as in kernels/conv/direct.cuh."""
+        tile = self.tile
+        has_single_taps = tile.merged_channels % (tile.chunks * tile.cell_channels) == 0
+        return tile.planes.transposed and tile.planes.stride > 1 and has_single_taps
+
+    @property
+    def stages_per_iteration(self) -> float:
+        """This is an average. Under Winograd's sum an iteration is half of a pair of planes."""
+        return self.tile.channel_tiles * self.input_tiles / (self.depth.stride if self.skips_taps else 1)
 
     @property
     def input_tiles(self) -> int:

@@ -156,6 +156,8 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
         # spill between its long main loops, which costs far less than a smaller tile would.
         arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -_SPILLED_REGISTERS
+    elif gemm.skips_taps and gpu.main_loop == "wgmma":
+        arithmetic //= 4  # No sums roll on to the next plane, so most of the arithmetic works in their place.
     return base + accumulators * gemm.tile.tf32_parts + spare // 2 + arithmetic + epilogue.visitor_registers
 
 
@@ -181,7 +183,8 @@ def _kernel(
     gpu: Gpu, gemm: Gemm, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
 ) -> ConvKernel | None:
     tile = arrangement.sized(gemm.tile)
-    resident, stages, shared_bytes = _pipeline(gpu, gemm, tile, arrangement.consumers * epilogue.scratch_bytes)
+    scratch = epilogue.scratch_bytes + epilogue.row_exchange_bytes * (arrangement.consumers_across > 1)
+    resident, stages, shared_bytes = _pipeline(gpu, gemm, tile, arrangement.consumers * scratch)
     batch = tile.largest_batch(registers.producer)
     if stages < 2 or batch < 1 or (gemm.hidden and not (resident and _suits_hidden_loop(gemm.hidden, arrangement))):
         return None
@@ -267,6 +270,9 @@ def _fitting(
     epilogue = Epilogue(problem, fragment, gemm.merged_outputs, buffered)
     needed = 0 if may_spill else _consumer_registers(gpu, gemm, warpgroup.m_tiles, epilogue)
     for arrangement in blocks:
+        spans_rows = not fragment.flat and arrangement.consumers_across * fragment.group_columns >= problem.size[2]
+        if problem.region.reduces_rows and not spans_rows:
+            continue
         splits = gpu.register_splits(arrangement.consumers)
         # A producer that only copies needs few registers, and Winograd's consumers can use all the others.
         splits = splits[::-1] if gemm.winograd and not gemm.tile.prologue.has_exprs else splits
@@ -302,7 +308,7 @@ def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
     for bound, gemm in sorted(bounded, key=itemgetter(0)):
         if bound >= lowest:
             break
-        found = _tilings(problem, gpu, gemm, _TRIAL_SHAPES)
+        found = _tilings(problem, gpu, gemm, _ALL_SHAPES if problem.region.reduces_rows else _TRIAL_SHAPES)
         trials.append((min((each.schedule.seconds for each in found), default=inf), gemm))
         lowest = min(lowest, trials[-1][0])
     trials.sort(key=itemgetter(0))
