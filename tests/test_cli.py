@@ -13,9 +13,13 @@ from torch import nn
 from typer.testing import CliRunner
 
 from voxfuse.bench import programs
+from voxfuse.bench.measure import measure
+from voxfuse.bench.networks import Network
+from voxfuse.bench.workloads import _network_workload
 from voxfuse.cli import app
 from voxfuse.testing.inputs import shrunk
 from voxfuse.testing.model_file import ModelFile
+from voxfuse.testing.timing import replayed_milliseconds
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="tests what happens with no GPU")
 
@@ -269,3 +273,12 @@ def test_nnunet_gets_its_arguments_unparsed(monkeypatch):
     monkeypatch.setattr("voxfuse.cli.nnunet._integration", lambda: SimpleNamespace(train=given.extend))
     assert voxfuse("nnunet", "train", *arguments).exit_code == 0
     assert given == arguments
+
+
+@pytest.mark.gpu
+def test_bench_times_pytorch_as_a_cuda_graph():
+    network = Network(lambda: torch.nn.Conv3d(8, 8, 3), (1, 8, 16, 16, 16), (1, 8, 4, 4, 4))
+    workload, device = _network_workload("small", network), torch.device("cuda", 0)
+    result = measure(workload, device, print)
+    assert {"autotuned, CUDA graph", "torch.compile, channels-last, CUDA graph"} <= result.costs.keys()
+    assert replayed_milliseconds(torch.ones((), device=device).item) is None

@@ -14,7 +14,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
@@ -26,7 +25,6 @@ from torch._inductor.output_code import CompiledFxGraph
 from voxfuse.bench import measure, present
 from voxfuse.bench.networks import FURTHER_NETWORKS, NETWORKS
 from voxfuse.bench.workloads import find_workloads
-from voxfuse.testing import timing
 from voxfuse.testing.accuracy import randomise, varied
 
 ALL_NETWORKS = NETWORKS | FURTHER_NETWORKS
@@ -139,8 +137,11 @@ def work(name, contestants, built, results):
 
     CompiledFxGraph.__call__ = turns.run
     with turns.turn():
-        costs = {each: each.run(partial(timing.cost_of, step)) for each, step in steps.items()}
-    costs = {each.name: replace(cost, first_call_seconds=first_calls[each]) for each, cost in costs.items()}
+        costs = {
+            label: replace(cost, first_call_seconds=first_calls[each])
+            for each, step in steps.items()
+            for label, cost in measure.costs_of(workload, each, step, print).items()
+        }
     print(name, costs, flush=True)
     results.put(measure.Result(name, accuracy, floor_milliseconds=floor, costs=costs))
 

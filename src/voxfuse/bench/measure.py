@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -159,14 +159,27 @@ def floor_of(workload: Workload, model: nn.Module, inputs: list[Any]) -> float:
     return float(floor.milliseconds(tensors_in(inputs) + outputs * (not workload.is_layer)))
 
 
+def costs_of(
+    workload: Workload, contestant: Contestant, step: Callable[[], Any], report: Callable[[str], None]
+) -> dict[str, timing.Cost]:
+    """PyTorch's side of a network is also timed as one CUDA graph, since ours may be replayed too."""
+    name, cost = contestant.name, contestant.run(partial(timing.cost_of, step))
+    if not workload.is_network or name in (OURS, EAGER):
+        return {name: cost}
+    if milliseconds := contestant.run(partial(timing.replayed_milliseconds, step)):
+        return {name: cost, f"{name}, CUDA graph": replace(cost, milliseconds=milliseconds)}
+    report(f"{name} waits for the GPU, so it is not timed as a CUDA graph")
+    return {name: cost}
+
+
 def _time(
     workload: Workload, device: torch.device, report: Callable[[str], None]
 ) -> tuple[float, dict[str, timing.Cost]]:
-    model, inputs, costs = workload.model().to(device), inputs_on(device, workload), {}
+    model, inputs, costs = workload.model().to(device), inputs_on(device, workload), dict[str, timing.Cost]()
     for each in contestants(workload):
         report(each.name)
         torch.compiler.reset()
-        costs[each.name] = each.run(partial(timing.cost_of, step_of(workload, *each.prepared(model, inputs))))
+        costs |= costs_of(workload, each, step_of(workload, *each.prepared(model, inputs)), report)
     with cudnn(autotune=True):
         return floor_of(workload, model, inputs), costs
 

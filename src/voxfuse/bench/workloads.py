@@ -36,6 +36,7 @@ class Workload:
     inputs: Callable[[bool], list[Any]]  # Its argument asks for inputs that are small enough to emulate.
     checked_model: Callable[[], nn.Module] | None = None
     is_layer: bool = False
+    is_network: bool = False
     trains: bool = False
     autocasts: bool = False
     exact_dtype: torch.dtype = torch.float64
@@ -72,7 +73,7 @@ def _network_workload(name: str, network: Network) -> Workload:
 
     # In float64 a training step would not fit in the GPU's memory.
     trains, autocasts = network.mode == "train", network.mode != "infer"
-    return Workload(name, model, inputs, trains=trains, autocasts=autocasts, exact_dtype=torch.float32)
+    return Workload(name, model, inputs, is_network=True, trains=trains, autocasts=autocasts, exact_dtype=torch.float32)
 
 
 def _named() -> dict[str, list[Workload]]:

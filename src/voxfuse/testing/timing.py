@@ -52,6 +52,34 @@ def cost_of(call: Callable[[], Any]) -> Cost:
     return Cost(statistics.median(start.elapsed_time(end) for start, end in events), peak, first_call)
 
 
+def _waits_for_gpu(call: Callable[[], Any]) -> bool:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def replayed_milliseconds(call: Callable[[], Any]) -> float | None:
+    """Times a settled call as one CUDA graph. Returns None if it waits for the GPU, which no graph can hold."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    # This call also lets cuBLAS and autograd set up for the stream, which they cannot do during a capture.
+    with torch.cuda.stream(stream):
+        can_capture = not _waits_for_gpu(call)
+    torch.cuda.synchronize()
+    if not can_capture:
+        return None
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return cost_of(graph.replay).milliseconds
+
+
 @cache
 def _peak_flops(dtype: torch.dtype) -> float:
     """Returns what cuBLAS reaches on this GPU in a large product. For float32 that is in TF32."""
