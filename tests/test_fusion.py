@@ -1,5 +1,6 @@
 """What follows a convolution: right in any order, and inside the kernel where the docs say so."""
 
+import copy
 from functools import partial
 from random import Random
 from unittest.mock import patch
@@ -85,6 +86,18 @@ def test_a_norm_over_rows(device, launches, full_float32, layers, shape):
 def test_what_fuses_after_a_strided_transposed_layer(after, shape, is_fused):
     (decision,) = inference_plan(nn.ConvTranspose3d(32, 64, 3, 2, 1, 1), after, shape=shape)
     assert (not decision.stops) == is_fused
+
+
+def test_a_softmax_over_the_volume_gathers_both_statistics_at_once(device, launches, full_float32):
+    """The channels are masked in part, masked whole, infinite at one position, and far from zero."""
+    mask = torch.zeros(5, 3, 4, 9, device=device)
+    mask[0, :2], mask[1], mask[2, 1, 1, 1], mask[3] = -torch.inf, -torch.inf, torch.inf, 100
+    softmax = Apply(lambda t: (t + mask).flatten(2).softmax(2))
+    model, input = nn.Sequential(nn.Conv3d(2, 5, 1), softmax).to(device), torch.randn(2, 2, 3, 4, 9, device=device)
+    with torch.no_grad():
+        exact = copy.deepcopy(model).double()(input.double())
+        torch.testing.assert_close(voxfuse.optimize(model)(input).double(), exact, equal_nan=True, rtol=1e-4, atol=0)
+    assert "OnlineSoftmax" in launches[0].source
 
 
 def test_a_padded_max_pool_over_one_element(device, launches, full_float32):

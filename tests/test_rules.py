@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 import torch
-from support import assert_matches_float64, random_convolution, seeds
+from support import assert_matches_float64, random_convolution, seeds, through_inductor
 from torch import nn
 from torch._inductor.lowering import lowerings
 
@@ -65,6 +65,14 @@ CASES = {
         [small(r, 6), Apply(r.choice([lambda t: t.flatten(1).var(1), lambda t: t.amax((0, 2, 3, 4))]))],
         size(r),
     ),
+    "reduce before slicing": lambda r: (
+        [
+            small(r, 6),
+            nn.Tanh(),
+            Apply(r.choice([lambda t: t[:, 2:5].sum((0, 2, 3, 4)), lambda t: t[:, ::2].amax((2, 3, 4))])),
+        ],
+        size(r),
+    ),
     "merge pools": lambda r: ([small(r, 4), nn.Tanh(), *pools(r)], size(r)),
     "average before affine": lambda r: (
         [small(r, 6), nn.BatchNorm3d(6), r.choice([nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1)])],
@@ -97,6 +105,29 @@ def test_rule(device, seed, launches, full_float32, monkeypatch, rule):
     with torch.no_grad():
         assert rule in str(voxfuse.explain(model, input))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert launches
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.BatchNorm3d(16), Apply(lambda t: t - t.mean((2, 3, 4), keepdim=True))],
+        lambda: [nn.Tanh(), Apply(lambda t: t.flatten(2).softmax(2).view(t.shape))],
+    ],
+    ids=["mean after a norm", "softmax"],
+)
+def test_a_second_statistic_needs_no_run_of_its_own(device, launches, full_float32, layers):
+    model = randomise(nn.Sequential(nn.Conv3d(1, 16, 1), *layers())).to(device)
+    samples = 256 if device.type == "cuda" else 2
+    assert_matches_float64(model, [torch.randn(samples, 1, 8, 32, 32, device=device)], backward=False, tolerance=3e-5)
+    assert len(launches) == 2
+
+
+def test_a_mean_along_the_depth_of_large_planes(device, launches, full_float32):
+    model = nn.Sequential(nn.ConvTranspose3d(1, 2, 3, padding=1), Apply(lambda t: t.mean(2))).to(device)
+    assert_matches_float64(
+        model, [torch.randn(2, 1, 9, 32, 32, device=device)], backward=False, compiler=through_inductor
+    )
     assert launches
 
 

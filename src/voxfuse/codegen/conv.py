@@ -25,6 +25,7 @@ _VISITOR_HEADERS = {
     "Pool": "pool",
     "VolumeReduction": "statistics",
 }
+_PAIRED_STATISTICS = {"Moments": "Welford", "Softmax": "OnlineSoftmax"}
 _FORMS = {
     "operand": "operand{operand}.read(place)",
     "constant": "scalar({constant})",
@@ -34,7 +35,7 @@ _FORMS = {
 
 
 def _statistic(output: Output) -> str:
-    return "Welford" if output.reduction == "Moments" else f"Total<{output.reduction}>"
+    return _PAIRED_STATISTICS.get(output.reduction, f"Total<{output.reduction}>")
 
 
 def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) -> str:

@@ -15,9 +15,11 @@ from voxfuse.planner.plan import Plan
 
 
 def _describe(output: Output, shape: tuple[int, ...]) -> str:
+    if output.reduction == "Products":
+        return "the weight gradients on both sides of a hidden layer"
     if output.is_statistic:
-        what = "mean and variance" if output.reduction == "Moments" else output.reduction.lower()
-        return f"the {what} of each volume"
+        pairs = {"Moments": "mean and variance", "Softmax": "maximum and sum of exponentials"}
+        return f"the {pairs.get(output.reduction, output.reduction.lower())} of each volume"
     return f"{'x'.join(map(str, shape))} {output.dtype}" + " (pooled)" * bool(output.window)
 
 

@@ -233,7 +233,8 @@ class Output:
     """An output is made from one expression, which is stored whole, pooled over a `window` or reduced by volume.
 
     Reductions are "Sum", "Mean", "Max" and "Min". Volumes also have "Moments", whose result holds the mean and
-    the biased variance along its depth axis. "Products" are those of a hidden layer, and have one result for the batch.
+    the biased variance along its depth axis, and "Softmax", which holds the maximum and the sum of exp(x - maximum)
+    there. "Products" are those of a hidden layer, and have one result for the batch.
     """
 
     expr: int
@@ -254,7 +255,7 @@ class Output:
 
     def shape(self, samples: int, size: Sequence[int]) -> tuple[int, ...]:
         if self.is_statistic:
-            size = (2 if self.reduction == "Moments" else 1, 1, 1)
+            size = (2 if self.reduction in ("Moments", "Softmax") else 1, 1, 1)
         elif self.window:
             lengths = zip(size, self.window, strict=True)
             size = [(n + (window - 1) * self.ragged) // window if window else 1 for n, window in lengths]

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -10,10 +11,12 @@ from torch.fx import Node
 from voxfuse.graph.match.aten_ops import (
     CHANNELS,
     IN_PLANE,
+    VOLUME,
     inductor_can_fuse,
     is_float,
     is_pool,
     is_random,
+    pointwise_operation,
     read_constant,
     read_pointwise,
     read_pool,
@@ -35,6 +38,8 @@ class FusionGroup:
     conv: ConvNode
     members: dict[Node, None] = field(default_factory=dict)  # These are unreduced in space, in the graph's order.
     reduced: dict[Node, Node] = field(default_factory=dict)  # This maps each pool or statistic to its input.
+    # This maps the sum that a softmax divides by to its maximum. Both are also among the `reduced`.
+    softmax_sums: dict[Node, Node] = field(default_factory=dict)
     borrowed: set[Node] = field(default_factory=set)  # The epilogue recomputes these operands.
     stored: list[Node] = field(default_factory=list)
     refusals: dict[Node, str] = field(default_factory=dict)  # This says why a member's user is not fused.
@@ -143,6 +148,32 @@ def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> Non
             group.reduced[result] = sources[0]
 
 
+def _is_over_volume(node: Node, kind: str) -> bool:
+    reduction = read_reduction(node)
+    return (
+        reduction is not None and (reduction.kind, reduction.axes) == (kind, VOLUME) and is_canonical(node, reduction)
+    )
+
+
+def _repeats(argument: Any, own: Any, group: FusionGroup) -> bool:
+    """Returns whether an argument is the group's own, or is computed alike by a second run of the convolution."""
+    if argument == own or not (isinstance(argument, Node) and isinstance(own, Node) and own in group.members):
+        return bool(argument == own)
+    is_alike = (argument.target, argument.kwargs, len(argument.args)) == (own.target, own.kwargs, len(own.args))
+    return is_alike and all(_repeats(a, b, group) for a, b in zip(argument.args, own.args, strict=True))
+
+
+def _add_softmax_sums(group: FusionGroup, banned: Collection[Node]) -> None:
+    """Finds each sum of exp(x - max(x)) over a volume, which an epilogue gathers together with that maximum."""
+    for top, source in list(group.reduced.items()):
+        differences = [user for user in top.users if pointwise_operation(user) == "Subtract" and read_pointwise(user)]
+        differences = [each for each in differences if each.args[1] is top and _repeats(each.args[0], source, group)]
+        powers = [user for each in differences for user in each.users if pointwise_operation(user) == "Exp"]
+        for total in (user for each in powers for user in each.users):
+            if _is_over_volume(top, "Max") and _is_over_volume(total, "Sum") and total not in banned:
+                group.reduced[total], group.softmax_sums[total] = source, top
+
+
 def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
     """Returns whether the epilogue should store a value that is needed outside the group.
 
@@ -183,6 +214,7 @@ def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
     for takes_rows in (not banned, False):
         group = FusionGroup(conv)
         _grow(group, banned, takes_rows)
+        _add_softmax_sums(group, banned)
         _choose_stores(group)
         of_rows = filter(group.is_of_rows, group.members)
         if not any(group.outside_users(member) or member in group.stored for member in of_rows):

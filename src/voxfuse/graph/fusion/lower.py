@@ -62,8 +62,8 @@ class Lowering:
         self.index_of: dict[Node, int] = {}
         self._exprs = [Expr("convolution")]
         self._sums = self._add(Expr("Multiply", (0, self._add(Expr("operand"))))) if candidate.scale_layout else 0
-        # This holds the output for each node that the kernel replaces. A mean and a variance share one output, so
-        # each also has its index along that output's depth axis.
+        # This holds the output for each node that the kernel replaces. Two statistics may share one output, as a mean
+        # and a variance do, so each also has its index along that output's depth axis.
         self._results: dict[Node, tuple[Output, int | None]] = {}
 
         for member in group.stored:
@@ -137,6 +137,8 @@ class Lowering:
         if window := IN_PLANE.get(reduction.axes):
             kind = "Sum" if reduction.kind == "Mean" else reduction.kind
             return changed(output, order=CHANNELS_LAST, reduction=kind, window=window, ragged=True), None
+        if node in (*self.group.softmax_sums, *self.group.softmax_sums.values()):
+            return Output(output.expr, output.channels, "float32", reduction="Softmax"), int(reduction.kind == "Sum")
         if has_moments and reduction.kind in ("Mean", "Variance"):
             return Output(output.expr, output.channels, "float32", reduction="Moments"), int(reduction.kind != "Mean")
         return Output(output.expr, output.channels, "float32", reduction=reduction.kind), None
@@ -162,7 +164,7 @@ class Lowering:
             if moment is not None:
                 result = build(aten.slice.Tensor, result, 2, moment, moment + 1)
                 if node in map(base_of, visible_results(node.graph)):
-                    # The caller would see the gaps in which the other moment lies.
+                    # The caller would see the gaps in which the other statistic lies.
                     result = build(aten.mul.Tensor, result, 1)
             node.replace_all_uses_with(result)
         for node in self._results:

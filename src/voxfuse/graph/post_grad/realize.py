@@ -4,7 +4,7 @@ Left to itself it counts a per-channel operand as a full read, and so writes who
 through a norm. With THRESHOLDS it writes only what is marked here and what an operator needs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial, reduce
 from math import prod
 
@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from voxfuse import ops
 from voxfuse._compat.fx import REALIZE, ROUND_AS_EAGER
-from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_reshape, read_pointwise, read_pool
+from voxfuse.graph.match.aten_ops import Pool, inductor_can_fuse, is_float, is_reshape, read_pointwise, read_pool
 from voxfuse.graph.match.comparisons import is_compared, mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import (
@@ -64,6 +64,23 @@ def unroll_pools(graph: Graph) -> None:
             replace(node, _pool_of_slices(Builder(node), pool, shape(node)[2:], value(node).dtype))
 
 
+def _long_sums(graph: Graph, stored: Collection[Node]) -> list[Node]:
+    """Finds the values whose users would read more to recompute them than it takes to store and load them.
+
+    The gradient of a chain of residual blocks is one. Each block adds a term, so the reads would grow as a square.
+    """
+    found, reads = [], dict[Node, set[Node]]()
+    for node in graph.nodes:
+        if node.op == "call_function" and _is_volume(node) and read_pointwise(node) and node not in stored:
+            volumes = {each for other in filter(_is_volume, node.all_input_nodes) for each in reads.get(other, {other})}
+            users, read = len(node.users), sum(value(volume).itemsize for volume in volumes)
+            if is_float(node) and (users - 1) * read > (users + 1) * value(node).itemsize:
+                found.append(node)
+            else:
+                reads[node] = volumes
+    return found
+
+
 def mark_stored_values(graph: Graph) -> None:
     stored = []
     for node in graph.nodes:
@@ -74,7 +91,7 @@ def mark_stored_values(graph: Graph) -> None:
             stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
             operands = [other for other in node.all_input_nodes if is_tensor(other)]
             stored += [other for other in operands if not is_volume(other) and _is_recomputed(other)]
-    for node in stored:
+    for node in stored + _long_sums(graph, set(stored)):
         if node.op == "call_function":
             node.meta[REALIZE] = True
 

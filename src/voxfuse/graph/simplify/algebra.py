@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 
 import torch
 from torch.fx import Node
 
 from voxfuse.graph.match.aten_ops import (
     CHANNELS,
+    VOLUME,
     emit_pool,
     emit_reduction,
     is_float,
@@ -21,6 +23,7 @@ from voxfuse.graph.match.nodes import (
     all_ones,
     aten,
     device_of,
+    hint,
     is_tensor,
     is_volume,
     layout_hint,
@@ -34,14 +37,16 @@ from voxfuse.graph.simplify.canonicalize import is_canonical
 from voxfuse.ir.region import Expr, Output, Region, Triple, triple
 from voxfuse.planner.conv.search import can_fuse
 
+_MOST_SLICES, _FEWEST_ADJACENT = 32, 1024
+
 
 def _with_axis(values: Triple, axis: int, new: int) -> Triple:
     return triple([new if index == axis else old for index, old in enumerate(values)])
 
 
-def _only_for_this(node: Node, provenance: Provenance) -> Node | None:
-    """The value beneath any casts, if nothing else needs it or them."""
-    while node in provenance and len(node.users) == 1:
+def _beneath_casts(node: Node, provenance: Provenance, may_be_shared: bool) -> Node | None:
+    """Returns the value beneath any casts. Unless it may be shared, nothing else may need it or them."""
+    while node in provenance and (may_be_shared or len(node.users) == 1):
         call = read_pointwise(node)
         if call is None or call.operation != "Cast" or not is_float(call.arguments[0]):
             return node
@@ -111,13 +116,37 @@ def average_before_affine(node: Node, build: Builder, provenance: Provenance) ->
         source, average = mean.source, lambda x: emit_reduction(build, "Mean", x, mean.axes)
     else:
         return None
-    affine = _only_for_this(source, provenance)
+    affine = _beneath_casts(source, provenance, may_be_shared=not pool and source in provenance.late)
     x = affine and affine_source(affine, provenance)
     if not affine or not x:
         return None
     averaged = average(build.cast(x, torch.float32))
     result = build(affine.target, *(averaged if argument is x else argument for argument in affine.args))
     return build.cast(result, value(node).dtype)
+
+
+def reduce_before_slicing(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """A statistic of some channels is part of the statistic of all, which the epilogue can gather.
+
+    The gradient of a bias before a `cat` is such a sum.
+    """
+    reduction = read_reduction(node)
+    if not reduction or reduction.correction or reduction.axes not in (VOLUME, (0, *VOLUME)):
+        return None
+    part = reduction.source
+    if part.target is not aten.slice.Tensor or part.args[1:2] != CHANNELS or (whole := part.args[0]) not in provenance:
+        return None
+    of_all = emit_reduction(build, reduction.kind, build.cast(whole, torch.float32), reduction.axes)  # type: ignore[arg-type]
+    return build.reshape(build.cast(build(part.target, of_all, *part.args[1:]), value(node).dtype), shape(node))
+
+
+def _sum_along(build: Builder, source: Node, axis: int) -> Node:
+    """A short sum along an outer axis adds slices, so that no thread has to exchange its part with another."""
+    length = shape(source)[axis]
+    if length > _MOST_SLICES or hint(value(source).stride(axis)) < _FEWEST_ADJACENT:
+        return emit_reduction(build, "Sum", source, (axis,))
+    slices = [build(aten.slice.Tensor, source, axis, index, index + 1) for index in range(length)]
+    return reduce(partial(build, aten.add.Tensor), slices)
 
 
 def _average_under_taps(build: Builder, conv: ConvNode, input: Node, axis: int) -> Node:
@@ -136,7 +165,7 @@ def _average_under_taps(build: Builder, conv: ConvNode, input: Node, axis: int) 
         if not convolution.transposed and stride > 1:
             on_stride = build(aten.eq.Scalar, build(aten.remainder.Scalar, position, stride), 0)
             read = build(aten.logical_and.default, read, on_stride)
-        total = emit_reduction(build, "Sum", build(aten.where.self, read, input, zero), (2 + axis,))
+        total = _sum_along(build, build(aten.where.self, read, input, zero), 2 + axis)
         averages.append(build(aten.div.Tensor, total, outputs))
     return build(aten.cat.default, averages[::-1] if convolution.transposed else averages, 2 + axis)
 

@@ -18,6 +18,7 @@ RULES: tuple[Rule, ...] = (
     canonicalize.skip_identities,
     canonicalize.sink_reshape,
     canonicalize.split_reduction,
+    algebra.reduce_before_slicing,
     algebra.merge_pools,
     algebra.average_before_affine,
     algebra.mean_before_convolution,

@@ -60,6 +60,34 @@ struct Welford {
   }
 };
 
+// Computes the maximum, and the sum of exp(value - maximum), which a softmax divides by. The sum is rescaled whenever
+// the maximum grows, so one pass gives both. The maximum starts finite, so that a value of minus infinity adds zero.
+struct OnlineSoftmax {
+  static constexpr int kResults = 2;
+  float top = -3.40282347e38f, sum = 0;
+
+  VF_DEVICE void set_pivot(float) {}
+  VF_DEVICE void take(float next, float weight = 1) {
+    const float ratio = exponential(-fabsf(next - top));
+    sum = next > top ? sum * ratio + weight : weight * ratio + sum;
+    top = max_keeping_nan(top, next);
+  }
+
+  VF_DEVICE Cell state(float) const { return {{0, float_bits(top), float_bits(sum), 0}}; }
+
+  static VF_DEVICE Cell merge(const Cell& a, const Cell& b) {
+    OnlineSoftmax both{bits_float(a.at[1]), bits_float(a.at[2])};
+    both.take(bits_float(b.at[1]), bits_float(b.at[2]));
+    return both.state(0);
+  }
+
+  // An infinite maximum makes the sum NaN, as subtracting it would.
+  static VF_DEVICE float result(const Cell& state, int index) {
+    const float total = bits_float(state.at[2]), maximum = total == 0 ? -infinity() : bits_float(state.at[1]);
+    return index == 0 ? maximum : total + maximum * 0;
+  }
+};
+
 template <class Statistic, int FirstMask>
 VF_DEVICE Cell merge_across_lanes(Cell state) {
 #pragma unroll

@@ -13,6 +13,8 @@ from voxfuse.planner.pointwise_cost import instructions_of
 from voxfuse.planner.tile import round_up
 
 _INPUTS_OF_A_LONG_SUM = 96
+_STATE_REGISTERS = {"Moments": 3, "Softmax": 2}
+_SOFTMAX_INSTRUCTIONS = 5  # An online softmax takes this many more for each value than another statistic.
 _INSTRUCTIONS_PER_ROW = 9  # These take a thread's total across the quads and the warpgroups.
 _INSTRUCTIONS_PER_ACCESS = {
     "ChannelOperand": 0,
@@ -187,7 +189,7 @@ class Epilogue:
             elif visitor.kind == "RowOperand":
                 total += channels * fragment.columns
             elif visitor.kind != "SharedOperand":
-                total += channels * (3 if output and output.reduction == "Moments" else 1)
+                total += channels * _STATE_REGISTERS.get(output.reduction if output else "", 1)
         return total
 
     @cached_property
@@ -205,6 +207,8 @@ class Epilogue:
             per_access = _INSTRUCTIONS_PER_ACCESS.get(visitor.kind, 4)
             total += per_access * fragment.values(visitor.per_channel) / (visitor.run_columns * visitor.run_channels)
         for output in problem.region.outputs:
+            if output.reduction == "Softmax":
+                total += _SOFTMAX_INSTRUCTIONS * fragment.values(problem.varies_by_channel[output.expr])
             if output.window:
                 planes, rows, columns = output.window
                 windows = (
