@@ -15,6 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import voxfuse
+from voxfuse._compat.fx import REALIZE
 from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
 from voxfuse.graph import pipeline
@@ -229,3 +230,14 @@ def test_small_values_are_gathered_into_one_operator():
     batch_small_values(graph)
     (batch,) = {result.args[0] for result in graph.output_node().all_input_nodes}
     assert batch.target is torch.ops.aten._foreach_mul.Scalar
+
+
+@pytest.mark.parametrize(("terms", "is_stored"), [(2, False), (5, True)])
+def test_a_long_sum_with_several_users_is_stored(terms, is_stored):
+    def two_users(*volumes):
+        total = sum(volumes[1:], volumes[0])
+        return total.relu(), total.tanh()
+
+    graph = make_fx(two_users, tracing_mode="fake")(*torch.ones(terms, 1, 2, 3, 4, 5).unbind()).graph
+    mark_stored_values(graph)
+    assert [bool(node.meta.get(REALIZE)) for node in graph.nodes if len(node.users) == 2] == [is_stored]

@@ -11,6 +11,7 @@ from random_models import Case
 from support import (
     DTYPES,
     SCALE,
+    SCALED,
     TOLERANCES,
     assert_matches_float64,
     relative_error,
@@ -171,7 +172,7 @@ class RandomBlock(nn.Module):
 
 @pytest.mark.parametrize(
     ("device", "seed"),
-    [("cpu", seed) for seed in range(SCALE)]
+    [("cpu", seed) for seed in range(SCALE * SCALED)]
     + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(10 * SCALE)],
 )
 def test_random_blocks(device, seed, launches, planner_decides):

@@ -94,9 +94,8 @@ def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[N
         if operand not in borrowed and (refusal := _operand_refusal(operand, group.conv, descendants)):
             return refusal
     is_like_source = any(other in group.members and same_shape(shape(other), shape(node)) for other in variables)
-    if not (is_like_source or lies_on(node, group.conv)) or not any(
-        same(padded_shape(v)[1], shape(node)[1]) for v in variables
-    ):
+    keeps_positions = is_like_source or lies_on(node, group.conv)
+    if not keeps_positions or not any(same(padded_shape(v)[1], shape(node)[1]) for v in variables):
         return "it broadcasts the convolution's output to a larger shape"
     group.borrowed.update(borrowed)
     return None
@@ -150,9 +149,7 @@ def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> Non
 
 def _is_over_volume(node: Node, kind: str) -> bool:
     reduction = read_reduction(node)
-    return (
-        reduction is not None and (reduction.kind, reduction.axes) == (kind, VOLUME) and is_canonical(node, reduction)
-    )
+    return bool(reduction and (reduction.kind, reduction.axes) == (kind, VOLUME) and is_canonical(node, reduction))
 
 
 def _repeats(argument: Any, own: Any, group: FusionGroup) -> bool:

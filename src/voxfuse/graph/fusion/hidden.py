@@ -42,9 +42,8 @@ def _alone(conv: ConvNode, settings: CompileSettings) -> RegionProblem:
 
 def _has_a_loop(kernel: HiddenKernel) -> bool:
     """Only in 16 bits are the sums of one MMA laid out as the operand of the next."""
-    dtypes = {
-        value(input).dtype for input in [*kernel.inputs, *([kernel.projection.input] if kernel.projection else [])]
-    }
+    tensors = kernel.inputs + ([kernel.projection.input] if kernel.projection else [])
+    dtypes = {value(tensor).dtype for tensor in tensors}
     channels = list(map(channels_of, kernel.inputs))
     fills_cells = kernel.layer.width % BLOCK_WIDTH == 0 and all(count % CHUNK_CHANNELS == 0 for count in channels)
     return dtypes in ({torch.float16}, {torch.bfloat16}) and fills_cells and sum(channels) <= MOST_CHANNELS

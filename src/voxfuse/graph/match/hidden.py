@@ -38,15 +38,8 @@ class HiddenGroup:
     products: list[Product] = field(default_factory=list)
 
 
-def _is_pointwise(convolution: Convolution | None) -> bool:
-    c = convolution
-    return c is not None and (c.kernel, c.stride, c.padding, c.groups, c.hidden) == (
-        (1,) * 3,
-        (1,) * 3,
-        (0,) * 3,
-        1,
-        None,
-    )
+def _is_pointwise(c: Convolution | None) -> bool:
+    return c is not None and {*c.kernel, *c.stride, c.groups} == {1} and not any(c.padding) and not c.hidden
 
 
 def _read_pointwise_conv(node: Node) -> ConvNode | None:
@@ -73,10 +66,8 @@ def _read_product(user: Node, hidden: Node) -> Product | None:
     assert convolution
     arguments = named_arguments(user)
     gradient, input = arguments["grad_output"], arguments["input"]
-    is_plain = list(arguments["output_mask"]) == [False, True, False] and same_shape(
-        shape(gradient)[2:], shape(input)[2:]
-    )
-    if not is_plain or hidden not in (gradient, input) or len(user.users) != 1:
+    is_weight_alone = list(arguments["output_mask"]) == [False, True, False] and len(user.users) == 1
+    if not (is_weight_alone and hidden in (gradient, input) and same_shape(shape(gradient)[2:], shape(input)[2:])):
         return None
     narrow = input if hidden is gradient else gradient
     return Product(user, hidden, narrow, (hidden is gradient) != convolution.transposed)

@@ -24,6 +24,7 @@ from voxfuse.graph.match.nodes import (
     packet,
     prims,
     replace,
+    same_shape,
     shape,
     value,
 )
@@ -72,7 +73,10 @@ def _long_sums(graph: Graph, stored: Collection[Node]) -> list[Node]:
     found, reads = [], dict[Node, set[Node]]()
     for node in graph.nodes:
         if node.op == "call_function" and _is_volume(node) and read_pointwise(node) and node not in stored:
-            volumes = {each for other in filter(_is_volume, node.all_input_nodes) for each in reads.get(other, {other})}
+            whole = [
+                other for other in node.all_input_nodes if _is_volume(other) and same_shape(shape(other), shape(node))
+            ]
+            volumes = {each for other in whole for each in reads.get(other, {other})}
             users, read = len(node.users), sum(value(volume).itemsize for volume in volumes)
             if is_float(node) and (users - 1) * read > (users + 1) * value(node).itemsize:
                 found.append(node)
