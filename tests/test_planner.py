@@ -10,7 +10,7 @@ from support import random_convolution, run_python
 
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem, WgradProblem
-from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, Convolution, Expr, Region
+from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, Convolution, Expr, Output, Region
 from voxfuse.ops import plans
 from voxfuse.ops.loader import program_of
 from voxfuse.ops.plans import LayerPlans, best_plan
@@ -177,3 +177,14 @@ def test_a_second_process_neither_searches_nor_compiles(tmp_path):
         result = run_python("-c", SEVERAL_SIZES, caches, VOXFUSE_CACHE_DIR=str(tmp_path))
         assert result.returncode == 0, result.stderr
     assert len(list(tmp_path.glob("*.plan"))) >= 6
+
+
+def test_a_reduced_row_has_a_last_resort():
+    """An export plans its regions again for a GPU with little shared memory, and must find a kernel there."""
+    convolution = Convolution.of_weight((8, 8, 7, 7, 31), [1], [0], [3], False, 1)
+    exprs = Expr("convolution"), Expr("row", (0,), reduction="Max"), Expr("Subtract", (0, 1))
+    input, gpu = Layout.dense((1, 8, 20, 26, 186), DEFAULT_ORDER, "float32"), describe_gpu(89, 128)
+    problem = RegionProblem(Region(convolution, exprs, (Output(2, 8, "float32"),)), input, (), (2, 8, 96), False)
+    plan, *_ = search_plans(problem, gpu)
+    assert plan.kernel.tile.columns.im2col
+    assert plan_with(problem, gpu, plan.config) == plan

@@ -7,7 +7,7 @@ from voxfuse.graph.match.aten_ops import CHANNELS, ROW, read_pointwise, read_red
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
 from voxfuse.graph.match.nodes import is_tensor, same, same_shape, shape
 
-_LONGEST_ROW = 128  # Hardly any tile spans a longer one.
+_LONGEST_ROW = 96  # Any filter has a kernel that spans this many columns, on any GPU.
 
 
 def lies_on(node: Node, conv: ConvNode) -> bool:

@@ -281,12 +281,18 @@ def _fitting(
             yield Candidate(kernel, cost.region_schedule(problem, gpu, kernel, epilogue))
 
 
+def _may_be_last_resort(problem: RegionProblem, block: Arrangement) -> bool:
+    """It has one consumer, unless it takes several to span a row that is reduced."""
+    return block.consumers == 1 or (block.consumers_down == 1 and problem.region.reduces_rows)
+
+
 def _tilings(
     problem: RegionProblem, gpu: Gpu, gemm: Gemm, shapes: _Shapes = _ALL_SHAPES, last_resort: bool = False
 ) -> Iterator[Candidate]:
-    """Yields the kernels of one GEMM. The last resort has one consumer, which may spill registers."""
+    """Yields the kernels of one GEMM. The last resort may spill registers."""
     for warpgroup, buffered in _warpgroups(problem, gemm, not last_resort, shapes):
-        blocks = [warpgroup] if last_resort else _blocks(problem, gemm, warpgroup, shapes)
+        blocks = _blocks(problem, gemm, warpgroup, shapes)
+        blocks = (block for block in blocks if not last_resort or _may_be_last_resort(problem, block))
         yield from _fitting(problem, gpu, gemm, warpgroup, buffered, blocks, may_spill=last_resort)
 
 
@@ -359,7 +365,7 @@ def rebuild(problem: RegionProblem, gpu: Gpu, choices: Choices) -> Candidate | N
     depth, rows, columns, merged, chunks, block_channels, winograd, flat, *shape, buffered = choices
     choice = (bool(depth), bool(rows), bool(columns)), merged, chunks, block_channels, bool(winograd)
     block = Arrangement(bool(flat), *shape)
-    for last_resort in (False, True) if block.consumers == 1 and not block.pitch else (False,):
+    for last_resort in (False, True) if _may_be_last_resort(problem, block) and not block.pitch else (False,):
         if choice in _gemm_choices(problem, last_resort):
             gemm = _gemm(problem, choice)
             if not _is_offered(gemm, block, bool(buffered)):
