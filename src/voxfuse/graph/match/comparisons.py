@@ -9,6 +9,7 @@ import operator
 
 from torch.fx import Graph, Node
 
+from voxfuse import ops
 from voxfuse._compat.fx import is_from_backward, visible_results
 from voxfuse.graph.match.aliasing import is_view
 from voxfuse.graph.match.aten_ops import has_pointwise_tag, is_reshape
@@ -45,6 +46,11 @@ def _keeps_elements(node: Node) -> bool:
     return passes and (not is_tensor(node) or value(node).is_floating_point())
 
 
+def _may_be_fused(node: Node) -> bool:
+    """A kernel of ours may also compute a value of one position: a global mean, or a convolution after one."""
+    return node.target in (aten.convolution.default, ops.convolve) or any(map(is_volume, node.all_input_nodes))
+
+
 def _tied_sources(node: Node, sides: list[set[Route]]) -> set[Node]:
     """Returns the tensors that two of the node's operands both follow from, in a way that can make them equal."""
     is_comparison = packet(node) in _COMPARISONS
@@ -77,11 +83,13 @@ def find_ties(graph: Graph) -> tuple[set[Node], set[Node]]:
             for operand in operands:
                 follow_back(operand, sources)
         incoming = {route for operand in operands for route in routes[operand]}
+        if is_volume(node):  # A statistic that is spread over a volume ties with none of its elements.
+            incoming = {(source, selection) for source, selection in incoming if is_volume(source)}
         if incoming and _is_selection(node):
             routes[node] = {(source, node) for source, _ in incoming}
         elif incoming and _keeps_elements(node):
             routes[node] = incoming
-        elif is_volume(node) and value(node).is_floating_point():
+        elif is_tensor(node) and value(node).is_floating_point() and (is_volume(node) or _may_be_fused(node)):
             routes[node] = {(node, None)}
     return meetings, compared
 
