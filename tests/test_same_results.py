@@ -41,9 +41,9 @@ def test_the_gradient_of_an_extreme_finds_it(device, launches, full_float32, ext
 
 
 def test_the_gradient_of_an_extreme_finds_it_after_a_global_pool(device, launches, full_float32):
-    layers = nn.Conv3d(4, 12, 3), nn.AdaptiveAvgPool3d(1), nn.Hardswish()
+    layers = nn.Conv1d(8, 12, 3, 2), nn.AdaptiveAvgPool1d(1), nn.Hardswish()
     model = after(lambda y: y.amax(1, keepdim=True), *layers).to(device)
-    assert_matches_float64(model, [torch.randn(16, 4, 4, 4, 5, device=device)], tolerance=3e-5)
+    assert_matches_float64(model, [torch.randn(16, 8, 11, device=device)], tolerance=3e-5)
     assert len(launches) == 3
 
 
