@@ -136,11 +136,10 @@ def _products_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: La
     partials = TensorArgument("workspace", (count, 0, 0, 0, 0), 0)
     tensors = tensor_arguments(problem.input, weight, [partials], (), problem.outputs)
     output = f"arguments.tensors[{tensor_indices(tensors)['output0']}]"
+    reduce = Launch("products_reduce", ceil_div(4 * count, WARPGROUP), WARPGROUP)
     calls = {
         _main_launch("products_multiply", plan): "hidden_products<G>(arguments)",
-        Launch(
-            "products_reduce", ceil_div(4 * count, WARPGROUP), WARPGROUP
-        ): f"reduce_products<G>(arguments, {output})",
+        reduce: f"reduce_products<G>(arguments, {output})",
     }
     definitions = [_config(plan.kernel, tensors), "\n".join(entry_point(*each) for each in calls.items())]
     source = translation_unit("products", ["conv/hidden_products", "common/operations"], definitions)

@@ -83,13 +83,8 @@ class Convolution:
     @property
     def weight_shape(self) -> tuple[int, ...]:
         if layer := self.hidden:
-            return (
-                layer.width,
-                first_columns(layer.expansions)[-1] + self.out_channels * (not layer.products),
-                1,
-                1,
-                1,
-            )
+            columns = first_columns(layer.expansions)[-1] + (0 if layer.products else self.out_channels)
+            return (layer.width, columns, 1, 1, 1)
         if self.transposed:
             return (self.in_channels, self.group_outputs, *self.kernel)
         return (self.out_channels, self.group_inputs, *self.kernel)
@@ -282,6 +277,10 @@ class Region:
     @property
     def reduces_rows(self) -> bool:
         return any(expr.operation == "row" for expr in self.exprs)
+
+    @property
+    def reduces_channels_or_rows(self) -> bool:
+        return self.reduces_channels or self.reduces_rows
 
     @property
     def windows(self) -> list[Triple]:

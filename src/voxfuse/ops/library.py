@@ -105,6 +105,7 @@ def _run_region(
     text: str, inputs: list[Tensor], weight: Tensor, operands: list[Tensor], size: list[int], plan: str
 ) -> list[Tensor]:
     if not inputs[0].shape[0]:
+        # Only a hidden layer's products have any elements then, and they are sums of nothing.
         return [each.zero_() for each in _fake_region(text, inputs, weight, operands, size, plan)]
     arguments = text, plan, tuple(size), LaunchSettings.current(), len(inputs)
     dispatch, blueprints = _prepared_region(arguments, (*inputs, weight, *operands))

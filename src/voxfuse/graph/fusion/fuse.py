@@ -57,7 +57,7 @@ def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], setting
         return whole
     short = _largest_that_fits(conv, choices[0], settings, reductions).group
     model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)
-    moved = shorter.outputs[0].bytes * (1 + any(expr.reduction for expr in problem.region.exprs))
+    moved = shorter.outputs[0].bytes * (1 + problem.region.reduces_channels_or_rows)
     seconds = model.best_plan(shorter).schedule.seconds + LAUNCH_SECONDS + moved / model.gpu.bandwidth
     return short if seconds * MARGIN < model.best_plan(problem).schedule.seconds else whole
 

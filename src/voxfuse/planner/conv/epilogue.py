@@ -160,8 +160,7 @@ class Epilogue:
 
     @cached_property
     def arithmetic_registers(self) -> int:
-        is_reduced = any(expr.reduction for expr in self.problem.region.exprs)
-        return self.fragment.values(True) * (2 if is_reduced else 1) // 2
+        return self.fragment.values(True) * (2 if self.problem.region.reduces_channels_or_rows else 1) // 2
 
     @cached_property
     def visitor_registers(self) -> int:
