@@ -155,7 +155,7 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     if gemm.winograd and gpu.main_loop == "wgmma":
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
         # spill between its long main loops, which costs far less than a smaller tile would.
-        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels else -_SPILLED_REGISTERS
+        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels_or_rows else -_SPILLED_REGISTERS
     elif gemm.skips_taps and gpu.main_loop == "wgmma":
         arithmetic //= 4  # No sums roll on to the next plane, so most of the arithmetic works in their place.
     return base + accumulators * gemm.tile.tf32_parts + spare // 2 + arithmetic + epilogue.visitor_registers
