@@ -35,6 +35,19 @@ def _remembering(operation: Callable[[SymNode, SymNode], SymNode]) -> Callable[[
     return remembered
 
 
+def _remembering_by_expression(method: Callable[[SymNode], Any]) -> Callable[[SymNode], Any]:
+    """SymPy walks the whole expression each time that it prints one, or is asked whether one is a number."""
+    results: dict[tuple[type, Any], Any] = {}
+
+    def remembered(node: SymNode) -> Any:
+        expression = node.expr
+        if (key := (type(expression), expression)) not in results:
+            results[key] = method(node)
+        return results[key]
+
+    return remembered
+
+
 @contextmanager
 def quick_compilation() -> Iterator[None]:
     if hasattr(SymNode._add, "remembers"):  # type: ignore[attr-defined]
@@ -46,4 +59,6 @@ def quick_compilation() -> Iterator[None]:
         stack.callback(gc.set_threshold, *thresholds)
         for name in _OPERATIONS:
             stack.enter_context(patch.object(SymNode, name, _remembering(getattr(SymNode, name))))
+        for name in ("str", "maybe_as_int"):
+            stack.enter_context(patch.object(SymNode, name, _remembering_by_expression(getattr(SymNode, name))))
         yield
