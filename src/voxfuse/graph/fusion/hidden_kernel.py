@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from voxfuse.config import DTYPE_NAMES
-from voxfuse.graph.match.aten_ops import read_constant, read_pointwise
+from voxfuse.graph.fusion.unrounded import unrounded_exprs
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.hidden import HiddenGroup, Product
 from voxfuse.graph.match.nodes import Builder, aten, hint, is_channels_last, shape, value
-from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, Expr, HiddenLayer, Output, Region, Span, first_columns
@@ -35,30 +33,6 @@ def _needed_for(results: Sequence[Node], group: HiddenGroup) -> set[Node]:
     return needed
 
 
-def _exprs_of(
-    expansions: Sequence[Node], needed: set[Node], results: Sequence[Node]
-) -> tuple[tuple[Expr, ...], list[int]]:
-    """Like a prologue, a hidden layer skips casts and rounds once, at its end."""
-    exprs = [Expr("input"), *[Expr("operand")] * (len(expansions) - 1)]
-    numbers = {node: index for index, node in enumerate(expansions)}
-
-    def number_of(expr: Expr) -> int:
-        exprs.extend([expr] * (expr not in exprs))
-        return exprs.index(expr)
-
-    def read(argument: Any) -> int:
-        constant = read_constant(argument)
-        return numbers[argument] if constant is None else number_of(Expr("constant", constant=constant))
-
-    for node in sorted(needed.difference(expansions)):
-        call = read_pointwise(node)
-        if call is None or call.operation == "Cast":
-            numbers[node] = read(node.args[0])
-        else:
-            numbers[node] = number_of(Expr(call.operation, tuple(map(read, call.arguments))))
-    return with_idioms(exprs, [numbers[result] for result in results])
-
-
 class HiddenKernel:
     """It runs one of a group's projections or, without one, all of the group's products."""
 
@@ -71,7 +45,8 @@ class HiddenKernel:
         self.inputs: list[Node] = []  # The kernel reads these, joined along the channels.
         expansions = tuple(self._span(conv.input, conv.bias is not None) for conv in self.expansions)
         products = tuple(self._span(product.narrow, product.narrow is None) for product in self.products)
-        exprs, numbers = _exprs_of([conv.node for conv in self.expansions], needed, results)
+        sources = [conv.node for conv in self.expansions]
+        exprs, numbers, _ = unrounded_exprs(sources, sorted(needed.difference(sources)), results)
         self.layer = HiddenLayer(channels_of(results[0]), expansions, exprs, tuple(numbers), products)
         self.convolution = replace((projection or self.expansions[0]).convolution, hidden=self.layer)
 

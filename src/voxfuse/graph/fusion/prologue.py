@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from voxfuse import ops
 from voxfuse.config import DTYPE_NAMES
-from voxfuse.graph.match.aten_ops import is_float, read_constant, read_pointwise
+from voxfuse.graph.fusion.unrounded import unrounded_exprs
+from voxfuse.graph.match.aten_ops import is_float
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
-from voxfuse.graph.match.materialization import Cone, cone_of, convolutions_after, is_copy, is_materialized
+from voxfuse.graph.match.materialization import cone_of, convolutions_after, is_copy, is_materialized
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -24,9 +25,8 @@ from voxfuse.graph.match.nodes import (
     title,
     value,
 )
-from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.layout import Layout
-from voxfuse.ir.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Expr, Piece, Prologue, triple
+from voxfuse.ir.region import CHANNELS_LAST, MOST_PIECES, NO_PROLOGUE, Convolution, Piece, Prologue, triple
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
 from voxfuse.planner.tile import MOST_OPERANDS, fills_cells
 
@@ -111,33 +111,6 @@ def _is_like(piece: Node, input: Node) -> bool:
     return value(piece).dtype == value(input).dtype and is_channels_last(piece) >= is_channels_last(input)
 
 
-def _exprs_of(cone: Cone) -> tuple[tuple[Expr, ...], list[Node]]:
-    """Translates a cone into a prologue's expressions and operands.
-
-    Unlike an epilogue, a prologue stores nothing on the way, so it skips casts and rounds once, at its end.
-    """
-    exprs, operands, numbers = [Expr("input")], [], {cone.root: 0}
-
-    def number_of(argument: Node) -> int:
-        if (constant := read_constant(argument)) is not None:
-            exprs.append(Expr("constant", constant=constant))
-            return len(exprs) - 1
-        if argument not in numbers:
-            numbers[argument] = len(exprs)
-            exprs.append(Expr("operand"))
-            operands.append(argument)
-        return numbers[argument]
-
-    for node in cone.nodes:
-        call = read_pointwise(node)
-        if call is None or call.operation == "Cast":
-            numbers[node] = numbers[node.all_input_nodes[0]]
-        else:
-            exprs.append(Expr(call.operation, tuple(map(number_of, call.arguments))))
-            numbers[node] = len(exprs) - 1
-    return with_idioms(exprs, [len(exprs) - 1])[0], operands
-
-
 class _Walk:
     """Walks back from a convolution's input, and fuses each node that nothing else needs materialised."""
 
@@ -188,7 +161,7 @@ class _Walk:
 
     def _piece(self, top: Node, may_compute: bool) -> tuple[Piece, list[Node]]:
         cone = cone_of(top, self._reader, read_upsampling) if may_compute else None
-        exprs, operands = _exprs_of(cone) if cone else ((), [])
+        exprs, _, operands = unrounded_exprs([cone.root], cone.nodes, [top]) if cone else ((), [], [])
         on_device = all(value(operand).device == value(top).device for operand in operands)
         if cone and _is_like(cone.root, self._input) and len(operands) <= MOST_OPERANDS and on_device:
             root, nodes = cone.root, list(cone.nodes)
