@@ -42,7 +42,7 @@ class Gpu:
     peak_mma_cycles: float  # cuDNN is taken to need this many for the same work, with the best instruction there is.
     float32_slowdown: float  # Float32 without tensor cores peaks this many times lower than TF32.
     is_calibrated: bool = False  # The cost model was fitted to this architecture. On the others, plans are timed.
-    spare_registers: int = 12  # The count of a consumer's registers was fitted to Hopper, so others leave some over.
+    spare_registers: int = 20  # The count of a consumer's registers was fitted to Hopper, so others leave some over.
     main_loop: str = "mma.sync"  # The other one is "wgmma".
     reallocates_registers: bool = False  # With setmaxnreg, the producer gives registers to the consumers.
     target_suffix: str = ""  # wgmma and setmaxnreg need the architecture-specific target, whose name ends in "a".
@@ -111,7 +111,7 @@ _B200 = Gpu(
     mma_cycles=2.0,
     peak_mma_cycles=0.5,
     float32_slowdown=14,
-    spare_registers=24,
+    spare_registers=32,
 )
 _SPECS = {80: _A100, 86: _GEFORCE, 87: _A100, 89: _GEFORCE, 90: H100, 100: _B200, 103: _B200, 120: _GEFORCE}
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from voxfuse.ir.layout import CHANNEL, COLUMN
 from voxfuse.ir.problem import RegionProblem, Schedule
+from voxfuse.ir.region import Region
 from voxfuse.planner.arch import Gpu, Registers
 from voxfuse.planner.conv import cost
 from voxfuse.planner.conv.epilogue import Epilogue
@@ -144,6 +145,12 @@ def _gemms(problem: RegionProblem, last_resort: bool) -> Iterator[Gemm]:
     return (_gemm(problem, choice) for choice in _gemm_choices(problem, last_resort))
 
 
+def _only_stores(region: Region) -> bool:
+    """Returns whether the epilogue computes nothing, apart from adding a bias."""
+    operations = {expr.operation for expr in region.exprs}
+    return operations <= {"convolution", "operand", "Add"} and all(output.is_store for output in region.outputs)
+
+
 def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) -> int:
     base = _CONSUMER_BASE_REGISTERS + gpu.spare_registers
     if gemm.hidden:
@@ -151,13 +158,15 @@ def _consumer_registers(gpu: Gpu, gemm: Gemm, tiles: int, epilogue: Epilogue) ->
     accumulators = tiles * gemm.phases * gemm.width // 2 * (1 + gemm.winograd)
     # wgmma needs a spare m-tile to roll the accumulators through, or ptxas serialises it. mma.sync holds its operands.
     spare = gemm.width // 2 * (gemm.rolling_accumulators > 1) if gpu.main_loop == "wgmma" else gemm.width // 2 + 32
-    arithmetic = epilogue.arithmetic_registers
+    arithmetic, region = epilogue.arithmetic_registers, epilogue.problem.region
     if gemm.winograd and gpu.main_loop == "wgmma":
         # Its sums are dead once they are finished, so pointwise arithmetic works in their place. A few values may
         # spill between its long main loops, which costs far less than a smaller tile would.
-        arithmetic = arithmetic // 2 if epilogue.problem.region.reduces_channels_or_rows else -_SPILLED_REGISTERS
+        arithmetic = arithmetic // 2 if region.reduces_channels_or_rows else -_SPILLED_REGISTERS
     elif gemm.skips_taps and gpu.main_loop == "wgmma":
         arithmetic //= 4  # No sums roll on to the next plane, so most of the arithmetic works in their place.
+    elif gpu.main_loop == "mma.sync" and _only_stores(region):
+        arithmetic = 0  # The registers of the main loop's operands are free by then, and suffice.
     return base + accumulators * gemm.tile.tf32_parts + spare // 2 + arithmetic + epilogue.visitor_registers
 
 
