@@ -16,6 +16,9 @@ from voxfuse.runtime import emulator
 
 def pytest_configure():
     torch.set_num_threads(1)
+    # Inductor's C++ only stands in for Triton here, and it builds a third sooner without vector instructions.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+    torch._inductor.config.cpp.vec_isa_ok = False
 
 
 def pytest_collection_finish():
