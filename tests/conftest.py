@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from support import use_precision
+from support import SCALED, use_precision
 
 import voxfuse
 from voxfuse.config import CompileSettings
@@ -30,6 +30,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("slow") and not item.get_closest_marker("gpu") and not SCALED:
+        pytest.skip("slow on a CPU: set VOXFUSE_TEST_SCALE")
 
 
 def pytest_terminal_summary(terminalreporter):

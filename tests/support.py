@@ -33,12 +33,15 @@ def seeds(on_emulator, on_gpu):
     return pytest.mark.parametrize(("device", "seed"), cases, indirect=["device"])
 
 
+def slow(value):
+    """A case of a parametrised test that the CPU takes only when the tests are scaled."""
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def problems_sampled_on_emulator():
-    """Parametrises `device` and `name`. The emulator takes a few that are quick there, unless the tests are scaled."""
-    names = list(PROBLEMS)
-    sampled = names if SCALED else ["L1-54", "L1-58", "L2-6", "L2-23", "L2-27", "L2-50"]
-    cases = [("cpu", name) for name in sampled] + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in names]
-    return pytest.mark.parametrize(("device", "name"), cases, indirect=["device"])
+    """Parametrises `name`. Only a few problems are quick on the emulator."""
+    quick = ["L1-54", "L1-58", "L2-6", "L2-23", "L2-27", "L2-50"]
+    return pytest.mark.parametrize("name", [name if name in quick else slow(name) for name in PROBLEMS])
 
 
 def start_python(*arguments, **environment):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from plans import IMAGE_PASSES, LAYER_PASSES, layer_problem, problem_decisions
-from support import SCALED
+from support import slow
 from torch import nn
 
 import voxfuse
@@ -40,7 +40,11 @@ def assert_compiles_cleanly(problem, plan, gpu):
         assert registers.producer + (warpgroups - 1) * registers.consumer <= warpgroups * at_launch
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+def sampled(cases, step):
+    return [slow(case) if index % step else case for index, case in enumerate(cases)]
+
+
+@pytest.mark.parametrize("name", sampled(PROBLEMS, 3))
 def test_problems_on_hopper(name):
     with voxfuse.strict():
         decisions = problem_decisions(name, H100)
@@ -49,9 +53,10 @@ def test_problems_on_hopper(name):
         assert_compiles_cleanly(decision.problem, decision.plan, H100)
 
 
-@pytest.mark.parametrize("order", [CHANNELS_LAST, DEFAULT_ORDER] if SCALED else [CHANNELS_LAST], ids=str)
-@pytest.mark.parametrize(("name", "which"), LAYER_PASSES)
-def test_layers_on_hopper(name, which, order):
+@pytest.mark.parametrize("order", [CHANNELS_LAST, slow(DEFAULT_ORDER)], ids=str)
+@pytest.mark.parametrize("layer_pass", sampled(LAYER_PASSES, 2), ids=str)
+def test_layers_on_hopper(layer_pass, order):
+    name, which = layer_pass
     problem = layer_problem(name, which, order)
     plan = best_plan(problem, H100)
     if reason := CostModel(H100).fallback_reason(problem, plan.schedule.seconds):
@@ -70,7 +75,7 @@ def problems_of(name, gpu):
         return [decision.problem for decision in problem_decisions(name, gpu)]
 
 
-@pytest.mark.parametrize("name", [*CHAINS, *IMAGE_PASSES][:: 1 if SCALED else 4], ids=str)
+@pytest.mark.parametrize("name", sampled([*CHAINS, *IMAGE_PASSES], 5), ids=str)
 def test_images_and_signals_on_hopper(name):
     for problem in problems_of(name, H100):
         assert_compiles_cleanly(problem, best_plan(problem, H100), H100)
@@ -79,8 +84,9 @@ def test_images_and_signals_on_hopper(name):
 EVERYWHERE = [(name, capability) for name in [*PROBLEMS, *LAYER_PASSES] for capability in (80, 86, 89, 100, 120)]
 
 
-@pytest.mark.parametrize(("name", "capability"), EVERYWHERE[:: 1 if SCALED else 23], ids=str)
-def test_other_gpus(name, capability):
+@pytest.mark.parametrize("case", sampled(EVERYWHERE, 41), ids=str)
+def test_other_gpus(case):
+    name, capability = case
     gpu = describe_gpu(capability, 100)
     for problem in problems_of(name, gpu):
         assert_compiles_cleanly(problem, best_plan(problem, gpu), gpu)

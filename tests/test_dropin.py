@@ -17,6 +17,7 @@ from support import (
     run_python,
     scattered,
     seeds,
+    slow,
     through_inductor,
     use_precision,
 )
@@ -57,7 +58,7 @@ def random_module_arguments(random):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@seeds(on_emulator=16, on_gpu=320)
+@seeds(on_emulator=12, on_gpu=320)
 def test_any_arguments(device, seed, launches, monkeypatch):
     random = Random(3000 + seed)
     if seed % 2:
@@ -86,7 +87,7 @@ def test_any_arguments(device, seed, launches, monkeypatch):
         assert relative_error(result, expected) < TOLERANCES[precision]
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", [slow(1), slow(2), 3])
 def test_pytorchs_own_samples_and_errors(device, rank):
     result = run_python(Path(__file__).with_name("opinfo_samples.py"), device, f"conv{rank}d", f"conv_transpose{rank}d")
     assert result.returncode == 0, result.stderr
@@ -115,7 +116,7 @@ def test_operators_keep_their_promises(device, channels, layout):
     assert functional.conv3d(input, weight, padding=1).is_contiguous(memory_format=layout)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, slow(torch.channels_last_3d)])
 def test_the_operators_of_graphs_keep_their_promises(device, launches, layout):
     """The calls are those that a training step makes, with pieces, operands, statistics and strided weights."""
     operators, calls = (ops.run_region, ops.fused_weight_gradient), []

@@ -11,7 +11,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 from exports import EXAMPLES, write_model
-from support import run_python
+from support import run_python, slow
 from torch.utils import cpp_extension
 
 from voxfuse.export import standalone, writer
@@ -36,7 +36,7 @@ def nvcc(source, folder, *flags):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [*map(slow, EXAMPLES[:3]), *EXAMPLES[3:]], ids=lambda path: path.stem)
 def test_examples(tmp_path, path):
     export = export_text(ModelFile(path), "tf32")
     tree = ast.parse(export.text, feature_version=(3, 8))

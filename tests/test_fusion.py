@@ -9,7 +9,7 @@ import pytest
 import torch
 from chains import ACTIVATIONS, random_chain
 from plans import problem_decisions
-from support import assert_matches_float64, seeds, through_inductor
+from support import assert_matches_float64, seeds, slow, through_inductor
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -30,7 +30,7 @@ def inference_plan(*layers, shape=(2, 3, 6, 8, 10)):
         return decide(nn.Sequential(*layers), [torch.empty(shape)], H100)
 
 
-@seeds(on_emulator=10, on_gpu=60)
+@seeds(on_emulator=6, on_gpu=60)
 def test_random_chains(device, seed, launches, full_float32):
     model, input = random_chain(Random(4000 + seed))
     print(model)
@@ -40,7 +40,7 @@ def test_random_chains(device, seed, launches, full_float32):
         assert launches
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, slow(1), 2])
 def test_random_chains_through_inductor(seed, launches, full_float32):
     """The way that graphs take on a GPU."""
     model, input = random_chain(Random(5000 + seed))

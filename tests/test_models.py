@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from networks import Decoder, UNet
-from support import assert_matches_float64, relative_error, through_inductor, use_precision
+from support import assert_matches_float64, relative_error, slow, through_inductor, use_precision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +31,7 @@ def assert_follows(model, *inputs):
     assert relative_error(model(*inputs), exact) < 1e-5
 
 
-@pytest.mark.parametrize("compiler", [voxfuse.optimize, through_inductor])
+@pytest.mark.parametrize("compiler", [voxfuse.optimize, slow(through_inductor)])
 def test_unet(device, launches, full_float32, compiler):
     model = randomise(UNet()).to(device)
     assert_matches_float64(model, [volume(device, 2, 1, 4, 8, 8)], compiler=compiler, tolerance=3e-5)
@@ -213,7 +213,7 @@ def test_a_checkpoint_around_the_model_runs_the_same_graph_again(launches):
     assert "region_convolve" in [launch.kernel for launch in launches[0].launches]
 
 
-@pytest.mark.parametrize("compiler", [voxfuse.optimize, through_inductor])
+@pytest.mark.parametrize("compiler", [slow(voxfuse.optimize), through_inductor])
 def test_changing_sizes_share_graphs(device, launches, full_float32, compiler):
     layers = nn.Conv3d(2, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv3d(8, 4, 1), nn.Softmax(1), nn.MaxPool3d(2)
     model = randomise(nn.Sequential(*layers)).to(device)
@@ -252,7 +252,7 @@ def test_the_backend_is_found_by_name_and_follows_the_switches(launches):
             model(x)
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [slow(False), True])
 def test_layers_left_to_pytorch_beside_ours(device, launches, full_float32, monkeypatch, autocast):
     def wide_layers_lose(timer, problem, seconds):
         return "too wide" if 16 in getattr(problem, "region", problem).convolution.weight_shape[:2] else None

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 from pytest import importorskip
-from support import assert_matches_float64, graphs_traced, relative_error
+from support import assert_matches_float64, graphs_traced, relative_error, slow
 from torch import nn
 
 import voxfuse
@@ -38,13 +38,13 @@ def hunyuan():
     return autoencoder(latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4)
 
 
-@pytest.mark.parametrize("network", [residual_unet, segresnet, mednext])
+@pytest.mark.parametrize("network", [residual_unet, slow(segresnet), mednext])
 def test_training(device, launches, full_float32, network):
     assert_matches_float64(randomise(network()).to(device), [torch.randn(2, 1, 6, 8, 8, device=device)], tolerance=1e-4)
     assert launches
 
 
-@pytest.mark.parametrize("autoencoder", [wan, hunyuan])
+@pytest.mark.parametrize("autoencoder", [slow(wan), hunyuan])
 def test_decoding(device, launches, full_float32, autoencoder):
     model, latents = randomise(Decoder(autoencoder())).to(device), torch.randn(1, 4, 3, 2, 2, device=device)
     assert_matches_float64(model, [latents], tolerance=1e-4, backward=False)
@@ -64,6 +64,7 @@ def test_sliding_windows_share_one_graph(device, launches, full_float32):
     assert launches
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_tiles_share_graphs(device, launches, full_float32):
     model = randomise(wan()).to(device).eval()

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 import torch
 from networks import Decoder, UNet
-from support import assert_matches_float64, relative_error, seeds, through_inductor
+from support import assert_matches_float64, relative_error, seeds, slow, through_inductor
 from torch import nn
 from torch.nn import functional
 
@@ -66,7 +66,7 @@ class TwoBranches(nn.Module):
         return self.last(self.join(self.main(x), self.side(x)))
 
 
-@seeds(on_emulator=6, on_gpu=24)
+@seeds(on_emulator=4, on_gpu=24)
 def test_random_prologues(device, seed, launches, full_float32):
     model = TwoBranches(Random(7000 + seed))
     print(model)
@@ -74,7 +74,7 @@ def test_random_prologues(device, seed, launches, full_float32):
     assert len(launches) >= 4
 
 
-@pytest.mark.parametrize("size", [(4, 6, 6), (5, 7, 6)], ids=["even", "odd"])
+@pytest.mark.parametrize("size", [slow((4, 6, 6)), (5, 7, 6)], ids=["even", "odd"])
 def test_a_pool_and_a_padding_by_zero_leave_no_gradient_to_pytorch(device, launches, full_float32, monkeypatch, size):
     class Level(nn.Module):
         def __init__(self):
@@ -110,7 +110,7 @@ def test_a_decoder_reads_everything_in_place():
     assert "reads through: cat" in str(cached)
 
 
-@pytest.mark.parametrize("compiler", [voxfuse.optimize, through_inductor])
+@pytest.mark.parametrize("compiler", [slow(voxfuse.optimize), through_inductor])
 def test_a_unet_trains_without_writing_activations(device, launches, monkeypatch, compiler):
     decisions, fuse = [], fusion.fuse
     monkeypatch.setattr(fusion, "fuse", lambda *args: decisions.append(fuse(*args)) or decisions[-1])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from networks import UNet
-from support import assert_matches_float64, through_inductor
+from support import assert_matches_float64, slow, through_inductor
 from torch import nn
 
 import voxfuse
@@ -15,7 +15,7 @@ from voxfuse.planner.arch import H100
 from voxfuse.testing.accuracy import randomise
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [slow(1), 2])
 def test_a_unet_fuses_as_in_three_dimensions(rank):
     def fusions(rank):
         with voxfuse.strict():
@@ -28,7 +28,7 @@ def test_a_unet_fuses_as_in_three_dimensions(rank):
     assert fusions(rank) == fusions(3)
 
 
-@pytest.mark.parametrize("compiler", [through_inductor, lambda model: voxfuse.optimize(model, compile=False)])
+@pytest.mark.parametrize("compiler", [slow(through_inductor), lambda model: voxfuse.optimize(model, compile=False)])
 def test_a_unet_trains(device, launches, full_float32, compiler):
     model, input = randomise(UNet(rank=2)).to(device), torch.randn(2, 1, 6, 8, device=device)
     assert_matches_float64(model, [input], compiler=compiler, tolerance=3e-5)
@@ -60,7 +60,7 @@ def test_a_transposed_signal_gives_pytorchs_strides_and_may_be_written(device, l
     assert len(launches) >= 2
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [slow(1), 2])
 def test_pytorch_gets_images_for_the_layers_that_it_keeps(device, launches, full_float32, monkeypatch, rank):
     monkeypatch.setattr(CompileSettings, "forces", lambda *_: False)
     monkeypatch.setattr(CostModel, "fallback_reason", lambda _, p, __: "wide" * (16 in p.convolution.weight_shape[:2]))

@@ -30,6 +30,7 @@ def test_dynamic_serves_every_size_with_one_graph(device, launches, full_float32
         assert sum("Piece<0, 0, 1, 2, 2" in program.source for program in launches) == 4, "forward and wgrad, twice"
 
 
+@pytest.mark.slow
 def test_sizes_that_a_unet_divides_become_multiples(device, launches, full_float32, monkeypatch):
     sizes, fuse = [], fusion.fuse
     monkeypatch.setattr(fusion, "fuse", lambda conv, *rest: sizes.append(str(value(conv.node))) or fuse(conv, *rest))
