@@ -128,7 +128,7 @@ FORWARD, PRODUCTS = "region_convolve", "products_multiply"
 def test_a_model_trains_without_its_hidden_layer(device, launches, model, shape, kernels):
     input = torch.randn(shape, device=device, dtype=torch.float16)
     assert_matches_float64(model().to(device).half(), [input], tolerance=TOLERANCE)
-    assert hidden_kernels(launches) == kernels
+    assert sorted(hidden_kernels(launches)) == sorted(kernels)  # Inductor chooses their order.
 
 
 def test_free_sizes_under_inductor(device, launches):
