@@ -28,7 +28,7 @@ from voxfuse.ir.region import (
     read_region,
     triple,
 )
-from voxfuse.ops import watching
+from voxfuse.ops import conversion, watching
 from voxfuse.ops.call_cache import (
     Geometry,
     Signature,
@@ -313,12 +313,8 @@ bias_gradient = _register(
 )
 
 
-def _convert_weight(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
-    layout = torch.channels_last_3d if channels_last else torch.contiguous_format
-    return torch.empty_like(weight, dtype=dtype, memory_format=layout).copy_(weight)
-
-
-# This is an operator only to keep it from Inductor, whose kernel for a filter's few taps is twice as slow as PyTorch's.
 convert_weight = _register(
-    "convert_weight(Tensor weight, ScalarType dtype, bool channels_last) -> Tensor", _convert_weight, _convert_weight
+    "convert_weight(Tensor weight, ScalarType dtype, bool channels_last) -> Tensor",
+    conversion.convert_weight,
+    conversion.converted_like,
 )
