@@ -241,3 +241,13 @@ def test_a_long_sum_with_several_users_is_stored(terms, is_stored):
     graph = make_fx(two_users, tracing_mode="fake")(*torch.ones(terms, 1, 2, 3, 4, 5).unbind()).graph
     mark_stored_values(graph)
     assert [bool(node.meta.get(REALIZE)) for node in graph.nodes if len(node.users) == 2] == [is_stored]
+
+
+def test_a_gradient_of_sixteen_bits_is_not_stored_in_float32(device, launches):
+    """The activation's gradient is computed in float32, and the norm's gradient takes it in float32 too."""
+    norm, activation = nn.InstanceNorm3d(8, affine=True), nn.LeakyReLU(inplace=True)
+    model = randomise(nn.Sequential(nn.Conv3d(1, 8, 3), norm, activation, nn.Conv3d(8, 8, 1))).to(device).half()
+    input = torch.randn(2, 1, 4, 6, 10, device=device).half()
+    assert_matches_float64(model, [input], compiler=through_inductor, tolerance=2e-3)
+    assert any(program.source.count("VolumeReduction<") == 2 for program in launches)
+    assert not any("Store<G, float" in program.source for program in launches)

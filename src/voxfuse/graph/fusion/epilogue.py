@@ -179,8 +179,9 @@ def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
     call = read_pointwise(member)
     if not call or not is_float(member) or is_compared(member):
         return is_float(member)
-    if call.operation == "Cast":
-        return bool(value(call.arguments[0]).itemsize >= value(member).itemsize)
+    # PyTorch 2.11 turns a rounding to 16 bits and back into a cast from float32 to float32, which narrows nothing.
+    if call.operation == "Cast" and (before := value(call.arguments[0]).itemsize) != value(member).itemsize:
+        return bool(before > value(member).itemsize)
     is_wider = _is_wider(member, group.conv.node)
     return not (is_wider and all(map(inductor_can_fuse, group.outside_users(member))))
 
