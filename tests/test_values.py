@@ -150,3 +150,18 @@ def test_huge_tensors_are_right_to_the_end(launches, dtype, shape, outputs, kern
     exact = torch.conv3d(x[-2:, :, -kernel[0] :].double(), weight.double())
     assert relative_error(result[-2:, :, -1:], exact) < 1e-2
     assert launches[0].workspace_bytes <= x.nbytes
+
+
+@pytest.mark.parametrize("slope", [0.01, 0, -0.5])
+@pytest.mark.parametrize("compare", [torch.gt, torch.le])
+def test_comparing_a_rectified_value_with_zero(device, launches, slope, compare):
+    """A negative slope changes the answer, so only the others may compare the value before the rectifier."""
+    rectify = nn.LeakyReLU(slope) if slope else nn.ReLU()
+    model = nn.Sequential(identity(1), Apply(lambda t: torch.where(compare(rectify(t), 0), 2 * t, t))).to(device)
+    x = torch.tensor([-inf, -2, -1e-30, 0, 1e-30, 2, inf, nan], device=device).view(8, 1, 1, 1, 1)
+    with torch.no_grad():
+        exact, ours = copy.deepcopy(model).double()(x.double()), voxfuse.optimize(model)(x)
+    assert torch.equal(ours.isfinite(), exact.isfinite())
+    torch.testing.assert_close(ours[1:6].double(), exact[1:6], rtol=1e-6, atol=0)
+    (program,) = launches
+    assert program.source.count("each<Where>") + program.source.count("each<Relu>") == 1 + (slope < 0)
