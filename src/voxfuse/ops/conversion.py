@@ -1,6 +1,6 @@
 """Casts a filter and changes its layout, for a layer that is left to cuDNN.
 
-PyTorch's copy takes three times as long, and Inductor's kernel for a filter's few taps is slower still.
+PyTorch's copy takes twice as long, and Inductor's kernel for a filter's few taps is slower still.
 """
 
 from array import array

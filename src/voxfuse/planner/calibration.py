@@ -57,3 +57,4 @@ OWN_ROWS = 0.515  # One warpgroup waits this long for the same.
 WGMMA_WAIT = 9.93  # Each wait for a batch of wgmma takes this long.
 PARTIAL = 0.356  # The reduction takes this for each float of the split-K partials.
 SCATTER = 6.53  # The reduction takes this for each weight that it writes.
+WGRAD_PROLOGUE = 1.07  # A kernel whose prologue has expressions takes this many times as long as its parts suggest.

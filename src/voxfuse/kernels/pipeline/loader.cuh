@@ -156,33 +156,59 @@ struct PieceLoader {
     return best;
   }
 
-  // Calls body(plane, first_row, row_stride, in_row) for each column of entries that this thread loads. A thread goes
-  // down a column, since little of an address changes that way.
+  static constexpr unsigned kPatchColumns = patch_columns(), kPatchRows = kGroupEntries / kPatchColumns;
+
+  // A thread goes down a column of entries, through all planes, since little of an address changes that way.
+  struct Column {
+    static constexpr unsigned kPlaneSteps = ceil_div(kRows, kPatchRows), kSteps = kPlanes * kPlaneSteps;
+    unsigned first_row, in_row;
+
+    static VF_DEVICE unsigned plane(unsigned step) { return kPlanes == 1 ? 0 : step / kPlaneSteps; }
+    VF_DEVICE unsigned row(unsigned step) const { return first_row + (step - plane(step) * kPlaneSteps) * kPatchRows; }
+    VF_DEVICE bool has(unsigned step) const { return kPlaneSteps == 1 || kRows % kPatchRows == 0 || row(step) < kRows; }
+    VF_DEVICE int cell(unsigned step, int chunk) const {
+      return T::cell_at(plane(step) * kRows + row(step), in_row, chunk);
+    }
+  };
+
   template <class Body>
   VF_DEVICE void for_each_column(const Body& body) const {
-    constexpr unsigned kColumns = patch_columns(), kPatchRows = kGroupEntries / kColumns;
-    const unsigned first_row = rank / T::kLoadLanes / kColumns;
+    const unsigned first_row = rank / T::kLoadLanes / kPatchColumns;
     if (first_row >= smaller<unsigned>(kPatchRows, kRows)) return;
 #pragma unroll 1
-    for (unsigned in_row = rank / T::kLoadLanes % kColumns; in_row < T::kRowCells; in_row += kColumns)
-#pragma unroll 1
-      for (unsigned plane = 0; plane < kPlanes; ++plane) body(plane, first_row, kPatchRows, in_row);
+    for (unsigned in_row = rank / T::kLoadLanes % kPatchColumns; in_row < T::kRowCells; in_row += kPatchColumns)
+      body(Column{first_row, in_row});
   }
 
+  VF_DEVICE void copy_entry(unsigned plane, unsigned row, unsigned in_row) const {
+#pragma unroll
+    for (int j = 0; j < kThreadChunks; ++j) {
+      if (!owns(plane, own_chunk(j))) continue;
+      const unsigned to = tile + T::cell_at(plane * kRows + row, in_row, own_chunk(j)) * kCellBytes;
+#pragma unroll
+      for (int i = 0; i < kLoadsPerCell; ++i) {
+        const Position at = position(plane, row, in_row, own_chunk(j), i);
+        start_copy<kLoadBytes>(to + i * kLoadBytes, address(at), at.inside);
+      }
+    }
+  }
+
+  // Each unbroken run of copies starts with a wait for shared memory, so runs are long. One may span several planes.
   VF_DEVICE void fill_by_copies() const {
-    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
+    constexpr int kRun = 8, kPlaneSteps = Column::kPlaneSteps, kRunPlanes = larger(1, kRun / kPlaneSteps);
+    for_each_column([&](const Column& column) {
+      if constexpr (kPlaneSteps <= kRun) {
+#pragma unroll kRunPlanes
+        for (unsigned plane = 0; plane < kPlanes; ++plane)
+#pragma unroll
+          for (unsigned step = 0; step < kPlaneSteps; ++step)
+            if (column.has(step)) copy_entry(plane, column.row(step), column.in_row);
+      } else {
+#pragma unroll 1
+        for (unsigned plane = 0; plane < kPlanes; ++plane)
 #pragma unroll 3
-      for (unsigned row = first_row; row < kRows; row += row_stride)
-#pragma unroll
-        for (int j = 0; j < kThreadChunks; ++j) {
-          if (!owns(plane, own_chunk(j))) continue;
-          const unsigned to = tile + T::cell_at(plane * kRows + row, in_row, own_chunk(j)) * kCellBytes;
-#pragma unroll
-          for (int i = 0; i < kLoadsPerCell; ++i) {
-            const Position at = position(plane, row, in_row, own_chunk(j), i);
-            start_copy<kLoadBytes>(to + i * kLoadBytes, address(at), at.inside);
-          }
-        }
+          for (unsigned row = column.first_row; row < kRows; row += kPatchRows) copy_entry(plane, row, column.in_row);
+      }
     });
   }
 
@@ -211,19 +237,29 @@ struct PieceLoader {
                              operands[i]);
       finish_copies();
 
-      for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
-        if (!owns(plane, chunk)) return;
-        const auto cell_in = [&](unsigned row) { return T::cell_at(plane * kRows + row, in_row, chunk); };
-        Cell next = load_shared<Cell>(tile + cell_in(first_row) * kCellBytes);
+      // Shared memory answers slowly while the consumers keep it busy. So two cells take turns, and each is read
+      // while the other is computed. With one, the compiler would put off the read to save registers.
+      for_each_column([&](const Column& column) {
+        const auto read = [&](unsigned step) {
+          const bool exists = (step < Column::kSteps) & column.has(step);
+          return load_shared<Cell>(tile + column.cell(exists ? step : 0, chunk) * kCellBytes);
+        };
+        Cell cells[] = {read(0), read(1)};
 #pragma unroll 1
-        for (unsigned row = first_row; row < kRows; row += row_stride) {
-          const Cell cell = next;
-          next = load_shared<Cell>(tile + cell_in(row + row_stride < kRows ? row + row_stride : row) * kCellBytes);
-          float values[T::kCellChannels];
+        for (unsigned pair = 0; pair < Column::kSteps; pair += 2)
 #pragma unroll
-          for (int i = 0; i < T::kCellChannels; ++i) values[i] = Piece::apply(unpack<Element>(cell, i), operands[i]);
-          store<true>(cell_in(row), pack<Element>(values), position(plane, row, in_row, chunk).inside);
-        }
+          for (int turn = 0; turn < 2; ++turn) {
+            const unsigned step = pair + turn, plane = column.plane(step);
+            if (Column::kSteps % 2 && step == Column::kSteps) break;
+            float values[T::kCellChannels];
+#pragma unroll
+            for (int i = 0; i < T::kCellChannels; ++i)
+              values[i] = Piece::apply(unpack<Element>(cells[turn], i), operands[i]);
+            cells[turn] = read(step + 2);
+            const bool is_own = column.has(step) & (kPlanes == 1 || owns(plane, chunk));
+            store<true>(column.cell(step, chunk), pack<Element>(values),
+                        is_own & position(plane, column.row(step), column.in_row, chunk).inside);
+          }
       });
     }
   }
@@ -233,12 +269,13 @@ struct PieceLoader {
   VF_DEVICE void average_with_next_tile(float sign) const {
     const unsigned half = narrow_pair<Element>(0.5f, 0.5f), signed_half = narrow_pair<Element>(sign / 2, sign / 2);
     finish_copies();
-    for_each_column([&](unsigned plane, unsigned first_row, unsigned row_stride, unsigned in_row) {
+    static_assert(kPlanes == 1);
+    for_each_column([&](const Column& column) {
 #pragma unroll 2
-      for (unsigned row = first_row; row < kRows; row += row_stride)
+      for (unsigned row = column.first_row; row < kRows; row += kPatchRows)
 #pragma unroll
         for (int j = 0; j < kThreadChunks; ++j) {
-          const unsigned at = tile + T::cell_at(plane * kRows + row, in_row, own_chunk(j)) * kCellBytes;
+          const unsigned at = tile + T::cell_at(row, column.in_row, own_chunk(j)) * kCellBytes;
           Cell cell = load_shared<Cell>(at);
           const Cell other = load_shared<Cell>(at + T::kTileBytes);
 #pragma unroll

@@ -56,6 +56,7 @@ def wgrad_schedule(problem: WgradProblem, gpu: Gpu, kernel: WgradKernel) -> Sche
     )
     block = fit.START + ceil_div(work_tiles, persistent_blocks) * _k_tile_cycles(gpu, kernel, fills)
     busy = ceil_div(kernel.weight_tiles, gpu.multiprocessors) * block / gpu.clock
+    busy *= fit.WGRAD_PROLOGUE if tile.prologue.has_exprs else 1
     requested = sum(fill.requested_bytes for fill in fills)
     seconds = overlapped(
         fit.MEMORY_OVERLAP,
