@@ -139,7 +139,9 @@ def test_the_passes_build_only_operators_that_inductor_lowers():
     assert [name for name in names if attrgetter(name)(torch.ops) not in lowerings] == []
 
 
-@pytest.mark.parametrize("norm", [nn.InstanceNorm3d(4), nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(4, 4)])
+@pytest.mark.parametrize(
+    "norm", [nn.InstanceNorm3d(4), nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(4, 4), nn.BatchNorm3d(4)]
+)
 def test_a_cancelled_bias_keeps_its_gradient_and_its_nan(device, launches, full_float32, norm):
     model = randomise(nn.Sequential(nn.Conv3d(2, 4, 3), copy.deepcopy(norm), nn.Tanh())).to(device)
     input = torch.randn(2, 2, 5, 6, 7, device=device)
@@ -148,4 +150,24 @@ def test_a_cancelled_bias_keeps_its_gradient_and_its_nan(device, launches, full_
     assert not model[0].bias.grad.any()
     model[0].bias.data[1] = torch.nan
     assert model(input).isnan().flatten(2).all(2).tolist() == [[False, True, False, False]] * 2
+    assert launches
+
+
+class UsedAgain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv3d(2, 4, 3), nn.BatchNorm3d(4)
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.norm(y) * y
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_bias_that_a_batch_norm_does_not_cancel(device, launches, full_float32, is_frozen):
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.BatchNorm3d(4).eval()) if is_frozen else UsedAgain()
+    model, input = randomise(model).to(device), torch.randn(2, 2, 5, 6, 7, device=device)
+    assert_matches_float64(model, [input])
+    model(input).sum().backward()
+    assert next(model.children()).bias.grad.all()
     assert launches

@@ -23,7 +23,7 @@ from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
 from voxfuse.graph.post_grad.realize import compute_compared_values_once, mark_stored_values, unroll_pools
 from voxfuse.graph.pre_grad.frame_caches import fix_cache_lengths, keep_caches_channels_last
 from voxfuse.graph.pre_grad.lifting import lift_to_volumes
-from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms
+from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms, skip_gradients_of_cancelled_biases
 from voxfuse.graph.pre_grad.padding import drop_empty_padding
 from voxfuse.graph.pre_grad.recompute import save_compared_values, save_pieces_of_inputs
 from voxfuse.graph.pre_grad.upsampling import replace_upsampling
@@ -66,6 +66,7 @@ PASSES = (
     Pass(Phase.PRE_GRAD, keep_caches_channels_last),
     Pass(Phase.PRE_GRAD, drop_empty_padding),
     Pass(Phase.PRE_GRAD, rewrite_per_volume_norms),
+    Pass(Phase.PRE_GRAD, skip_gradients_of_cancelled_biases),
     Pass(Phase.PRE_GRAD, replace_upsampling),
     Pass(Phase.JOINT, check_convolutions, _BOTH),
     Pass(Phase.JOINT, lift_to_volumes, _BOTH),

@@ -1,4 +1,4 @@
-"""Rewrites the norms that take each channel of each sample by itself, such as InstanceNorm.
+"""Rewrites the norms that take each channel by itself, such as InstanceNorm, and the bias that they cancel.
 
 This runs on Dynamo's graph, where a norm is still one call, and so it shapes the backward graph too.
 """
@@ -43,21 +43,21 @@ def _per_volume_arguments(node: Node) -> dict[str, Any] | None:
     return None if keeps_statistics else arguments
 
 
-def _cancel_bias(graph: Graph, convolution: Node, weight: Node | None) -> Node | None:
-    """Drops the bias of the convolution before a norm, since subtracting the mean cancels it.
-
-    Returns the norm's weight plus 0 * bias, so that the bias still gets a gradient and a NaN in it still spreads.
-    """
+def _cancelled_bias(convolution: Node) -> Node | None:
+    """Returns the bias of the convolution before a norm that subtracts each channel's mean."""
     is_alone = convolution.target in _CONVOLUTIONS and len(convolution.users) == 1
     if not is_alone or len(convolution.args) < 3 or not isinstance(bias := convolution.args[2], Node):
-        return weight
+        return None
     ours, filters = example(bias), example(convolution.args[1])
     if example(convolution).dim() != filters.dim():
-        return weight  # Without a batch, the norm takes the channels for samples.
+        return None  # Without a batch, the norm takes the channels for samples.
     if (ours.shape, ours.dtype, ours.device) != (example(convolution).shape[1:2], filters.dtype, filters.device):
-        return weight  # PyTorch may refuse this bias, so it must stay in the call.
-    convolution.update_arg(2, None)
-    note_rule(convolution, "cancel the bias")
+        return None  # PyTorch may refuse this bias, so it must stay in the call.
+    return bias
+
+
+def _with_zero_gradient(graph: Graph, weight: Node | None, bias: Node) -> Node:
+    """Returns the norm's weight plus 0 * bias, so that the bias still gets a gradient and a NaN in it still spreads."""
     like = example(weight or bias)
     zeros = _cast(graph, graph.call_function(operator.mul, (bias, 0.0)), like.dtype)
     weight = graph.call_function(operator.add, (zeros, weight or 1))
@@ -70,9 +70,13 @@ def rewrite_per_volume_norms(graph: Graph) -> None:
     for node in list(graph.nodes):
         if not (arguments := _per_volume_arguments(node)):
             continue
-        input, result = arguments["input"], example(node)
+        input, weight, result = arguments["input"], arguments["weight"], example(node)
         with graph.inserting_before(node):
-            if weight := _cancel_bias(graph, input, arguments["weight"]):
+            if bias := _cancelled_bias(input):
+                input.update_arg(2, None)
+                note_rule(input, "cancel the bias")
+                weight = _with_zero_gradient(graph, weight, bias)
+            if weight:
                 input = _cast(graph, input, example(weight).dtype)
             normalised = graph.call_function(
                 functional.group_norm, (input, result.shape[1], weight, arguments["bias"], arguments["eps"])
@@ -82,3 +86,21 @@ def rewrite_per_volume_norms(graph: Graph) -> None:
             narrowed = _cast(graph, normalised, result.dtype, layout)
         node.replace_all_uses_with(narrowed, propagate_meta=True)
         graph.erase_node(node)
+
+
+def skip_gradients_of_cancelled_biases(graph: Graph) -> None:
+    """Gives a bias before a training BatchNorm its gradient of zero, which would otherwise take a pass to add up.
+
+    The bias stays in the convolution, since the running mean includes it.
+    """
+    for node in graph.find_nodes(op="call_function", target=functional.batch_norm):
+        call = signature(functional.batch_norm).bind(*node.args, **node.kwargs)
+        input, weight = call.arguments["input"], call.arguments.get("weight")
+        bias = _cancelled_bias(input) if call.arguments.get("training") is True and weight else None
+        if bias and example(bias).requires_grad and example(input).requires_grad:
+            with graph.inserting_before(input):
+                input.update_arg(2, graph.call_function(torch.ops.aten.detach.default, (bias,)))
+            note_rule(input, "cancel the bias")
+            with graph.inserting_before(node):
+                call.arguments["weight"] = _with_zero_gradient(graph, weight, bias)
+            node.args, node.kwargs = call.args, call.kwargs
