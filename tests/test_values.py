@@ -61,6 +61,14 @@ def test_an_activation_that_is_one_operation_keeps_float32_accuracy(device, laun
     assert [operation in program.source for program in launches] == [True]
 
 
+def test_elu_keeps_its_digits_near_zero(device, launches):
+    x = -torch.cat([torch.logspace(-30, 2, 1024), torch.linspace(0, 1, 1024)]).view(1, 1, 2, 32, 32)
+    with torch.no_grad():
+        ours = voxfuse.optimize(nn.Sequential(identity(1), nn.ELU()).to(device))(x.to(device)).cpu()
+    torch.testing.assert_close(ours.double(), x.double().expm1(), rtol=1e-6, atol=0)
+    assert ["Expm1" in program.source for program in launches] == [True]
+
+
 def test_the_first_of_tied_maxima_gets_the_gradient(device, launches, full_float32):
     model = nn.Sequential(identity(2), nn.MaxPool3d(2)).to(device)
     assert_matches_float64(model, [torch.randint(2, (2, 2, 4, 4, 6), device=device).float()])

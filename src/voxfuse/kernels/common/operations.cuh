@@ -14,6 +14,12 @@ VF_DEVICE float round_to(float value) {
 
 VF_DEVICE float exponential(float value) { return flushing_exp2(value * 1.4426950408889634f); }
 
+// Near zero the difference would cancel, so Taylor's series stands in. Both ways are within 6e-7 of a negative result.
+VF_DEVICE float exponential_less_one(float value) {
+  const float series = (((value * (1.f / 720) + 1.f / 120) * value + 1.f / 24) * value + 1.f / 6) * value + 0.5f;
+  return fabsf(value) < 0.35f ? series * value * value + value : exponential(value) - 1;
+}
+
 // The polynomial is a minimax fit to log2(erfc(t)) / t that falls for every t. The result is within 2e-7 of the exact
 // one, which is as near as a float32 sum of 1 and erf comes.
 VF_DEVICE float one_plus_erf(float value) {
@@ -50,7 +56,7 @@ VF_OPERATION(Reciprocal, (float a), approximate_reciprocal(a))
 VF_OPERATION(Sqrt, (float a), sqrtf(a))
 VF_OPERATION(Rsqrt, (float a), approximate_rsqrt(a))
 VF_OPERATION(Exp, (float a), exponential(a))
-VF_OPERATION(Expm1, (float a), expm1f(a))
+VF_OPERATION(Expm1, (float a), exponential_less_one(a))
 VF_OPERATION(Log, (float a), logf(a))
 VF_OPERATION(Log1p, (float a), log1pf(a))
 VF_OPERATION(Erf, (float a), erff(a))
