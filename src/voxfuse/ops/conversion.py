@@ -11,19 +11,18 @@ import torch
 from torch import Tensor
 
 from voxfuse.codegen.cpp import CPP_TYPES, translation_unit
-from voxfuse.config import gpu_of
+from voxfuse.config import DTYPE_NAMES
 from voxfuse.ir.layout import VECTOR_BYTES
+from voxfuse.ops.loader import load_on
 from voxfuse.planner.arch import WARPGROUP
 from voxfuse.planner.tile import ceil_div
-from voxfuse.runtime import cuda, emulator
 from voxfuse.runtime.launch import Launch, Launcher
 
 _THREAD_CHANNELS = 8  # This is kConvertedChannels of kernels/conv/convert_weight.cuh.
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def conversion_source(dense: torch.dtype, strided: torch.dtype, to_dense: bool) -> str:
-    types = ", ".join(CPP_TYPES[str(dtype).removeprefix("torch.")] for dtype in (dense, strided))
+    types = ", ".join(CPP_TYPES[DTYPE_NAMES[dtype]] for dtype in (dense, strided))
     call = f"convert_weight<{types}, {str(to_dense).lower()}>(arguments);"
     entry = f"VF_KERNEL(weight_convert, {WARPGROUP}, Conversion) {{ {call} }}"
     return translation_unit("conversion", ["conv/convert_weight"], [entry])
@@ -31,18 +30,15 @@ def conversion_source(dense: torch.dtype, strided: torch.dtype, to_dense: bool) 
 
 @lru_cache(4096)
 def _launcher(dense: torch.dtype, strided: torch.dtype, to_dense: bool, weights: int, device: torch.device) -> Launcher:
-    source = conversion_source(dense, strided, to_dense)
-    launches = [Launch("weight_convert", ceil_div(weights // _THREAD_CHANNELS, WARPGROUP), WARPGROUP)]
-    if device.type == "cpu":
-        return emulator.load(source, launches)
-    return cuda.load(source, launches, gpu_of(device).architecture, device.index)
+    launch = Launch("weight_convert", ceil_div(weights // _THREAD_CHANNELS, WARPGROUP), WARPGROUP)
+    return load_on(device, conversion_source(dense, strided, to_dense), [launch])
 
 
 def _suits_kernel(dense: Tensor, strided: Tensor) -> bool:
     """The kernel needs whole vectors on one side, and taps that lie one after another on the other."""
     return (
-        dense.dtype in _DTYPES
-        and strided.dtype in _DTYPES
+        dense.dtype in DTYPE_NAMES
+        and strided.dtype in DTYPE_NAMES
         and 0 < dense.numel() < 2**31
         and dense.shape[1] % _THREAD_CHANNELS == 0
         and dense.data_ptr() % VECTOR_BYTES == 0

@@ -19,6 +19,7 @@ from voxfuse.ir.problem import Problem, WgradProblem
 from voxfuse.ir.region import DEFAULT_ORDER
 from voxfuse.planner.plan import Plan
 from voxfuse.runtime import cuda, emulator
+from voxfuse.runtime.launch import Launch, Launcher
 
 
 def program_of(problem: Problem, plan: Plan[Any], weight: Layout | None = None) -> Program:
@@ -29,6 +30,13 @@ def program_of(problem: Problem, plan: Plan[Any], weight: Layout | None = None) 
     return region_program(problem, plan, weight)
 
 
+def load_on(device: torch.device, source: str, launches: Sequence[Launch]) -> Launcher:
+    """On a CPU the emulator runs the kernels."""
+    if device.type == "cpu":
+        return emulator.load(source, launches)
+    return cuda.load(source, launches, gpu_of(device).architecture, device.index)
+
+
 class LoadedProgram:
     """A plan's kernels, compiled and loaded on a device. Calling it with the problem's tensors launches them."""
 
@@ -37,10 +45,7 @@ class LoadedProgram:
         self.program = program = program_of(problem, plan, weight)
         self._device, self._index = device, device.index if device.type == "cuda" else None
         self._workspace = (program.workspace_bytes,), (1,), torch.uint8
-        if device.type == "cpu":
-            self._launcher = emulator.load(program.source, program.launches)
-        else:
-            self._launcher = cuda.load(program.source, program.launches, gpu_of(device).architecture, device.index)
+        self._launcher = load_on(device, program.source, program.launches)
         # A call copies these words, and fills in only the addresses.
         self._words = array("q", chain.from_iterable(program.sizes.values()))
         self._address_words: list[int] = []
