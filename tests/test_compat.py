@@ -3,6 +3,7 @@
 import ast
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import ir, metrics, test_operators
+from torch._inductor import ir, memory, metrics, test_operators
 from torch._inductor.compile_fx import get_input_idxs_to_check
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
@@ -24,6 +25,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 import voxfuse
 from voxfuse._compat import faults, fx
 from voxfuse._compat.inductor import comparable_offsets
+from voxfuse._compat.peak_memory import ordering_on_demand
 from voxfuse._compat.realizing import realizing
 from voxfuse.api.eager_tier import EagerTier
 
@@ -198,6 +200,26 @@ def pool_index_over_one_element():
     return torch.compile(model)(torch.randn(2, 2, 3, 3, 3, device="cuda"))[1].any()
 
 
+def caches_made_early():
+    def decode(weight, first, *later):
+        caches = [first := first @ weight for _ in range(8)]
+        for x in later:
+            for layer, cache in enumerate(caches):
+                x = caches[layer] = (x @ weight) @ cache[-4:]
+        return x
+
+    with (
+        patch.object(faults.CACHES_MADE_EARLY, "is_present", True),
+        ordering_on_demand(),
+        patch.object(memory, "signpost_event") as report,
+        torch._inductor.config.patch(fx_graph_cache=False, reorder_for_locality=False),
+    ):
+        torch.compile(decode)(torch.ones(4, 4), *(torch.ones(frames, 4) for frames in (4, 16, 16)))
+    *their_peaks, our_peak = report.call_args.kwargs["parameters"]["orm"].values()
+    print(their_peaks, our_peak)
+    return our_peak < min(their_peaks)
+
+
 PROVOCATIONS = {
     "TENSOR_COMPARED_WITH_STRING": tensor_compared_with_string,
     "UNGUARDED_PARAMETERS": unguarded_parameters,
@@ -214,6 +236,7 @@ PROVOCATIONS = {
     "VIEW_OF_UNFIXED_LAYOUT": view_of_unfixed_layout,
     "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
     "PADDING_INSIDE_CAT": padding_inside_cat,
+    "CACHES_MADE_EARLY": caches_made_early,
 }
 IN_TRITON_CODE = {
     "PARAMETERS_ASSUMED_ALIGNED": parameters_assumed_aligned,

@@ -25,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import Identity
 
 from voxfuse._compat import faults
+from voxfuse._compat.peak_memory import ordering_on_demand
 from voxfuse._compat.realizing import realizing
 from voxfuse._compat.scheduling import scheduling
 from voxfuse._compat.triton_code import narrow_sizes
@@ -191,6 +192,7 @@ def generate_code(
         comparable_offsets(),
         realizing(),
         scheduling(),
+        ordering_on_demand(),
         narrow_sizes(),
         _without_range_warnings(),
     ):
