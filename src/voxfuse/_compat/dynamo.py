@@ -112,6 +112,11 @@ def only_sizes_free() -> Iterator[None]:
         yield
 
 
+def without_profiler_marks() -> Any:
+    """Within the block, Dynamo leaves out two calls that only label a profile. They take a tenth of a short call."""
+    return config.patch(record_runtime_overhead=False)
+
+
 @contextmanager
 def graph_breaks() -> Iterator[list[str]]:
     """Collects the cause and the place of each graph break within the block."""

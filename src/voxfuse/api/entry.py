@@ -157,13 +157,13 @@ class Entry(ModuleCall):
             # A flag that is spelled out with its default makes the same call, and needs no graphs of its own.
             kwargs = {name: each for name, each in kwargs.items() if self._defaults.get(name, _NOTHING) is not each}
         # Each way of calling the module gets its own allowance of graphs.
-        call = partial(self._compile(_call_as_one_graph, (len(args), *kwargs)), module)
+        compiled = self._compile(_call_as_one_graph, (len(args), *kwargs))
         try:
             if not (labelled and all(subclasses.only_labels(type(tensor)) for tensor in labelled)):
-                return self._slices.call(call, args, kwargs)
+                return self._slices.call(compiled, module, args, kwargs)
             if any(self._may_read_labels(module, tensor) for tensor in labelled):
                 return NoGraph.LABELS
-            return subclasses.call_unlabelled(call, labelled, args, kwargs)
+            return subclasses.call_unlabelled(partial(compiled, module), labelled, args, kwargs)
         except ActivationKept:
             return NoGraph.KEPT
         except self.compiler.tracing_errors as error:

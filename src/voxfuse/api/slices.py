@@ -32,7 +32,8 @@ def refusing_copies(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _has_gaps(tensor: Tensor) -> bool:
-    return tensor.dim() > 3 and not tensor.requires_grad and elements_spanned(tensor) > tensor.numel()
+    may_have = tensor.layout == torch.strided and tensor.dim() > 3 and not tensor.requires_grad
+    return may_have and elements_spanned(tensor) > tensor.numel()
 
 
 class Slices:
@@ -42,20 +43,24 @@ class Slices:
         self._first_shapes: dict[int, torch.Size] = {}
         self._may_copy = True
 
-    def _dense(self, position: int, argument: Any) -> Any:
-        is_plain = type(argument) is Tensor and argument.layout == torch.strided and not argument.is_nested
-        if not is_plain or self._first_shapes.setdefault(position, argument.shape) == argument.shape:
-            return argument
-        return argument.clone() if self._may_copy and not torch.is_grad_enabled() and _has_gaps(argument) else argument
+    def _needs_copy(self, position: int, argument: Any) -> bool:
+        if type(argument) is not Tensor or argument.is_nested:
+            return False
+        shape = argument.shape
+        is_later_size = self._first_shapes.setdefault(position, shape) != shape
+        return is_later_size and self._may_copy and not torch.is_grad_enabled() and _has_gaps(argument)
 
-    def call(self, compiled: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-        dense = tuple(self._dense(position, argument) for position, argument in enumerate(args))
-        if any(ours is not theirs for ours, theirs in zip(dense, args, strict=True)):
+    def call(self, compiled: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+        dense = args
+        for position, argument in enumerate(args):
+            if self._needs_copy(position, argument):
+                dense = (*dense[:position], argument.clone(), *dense[position + 1 :])
+        if dense is not args:
             _call.has_copies = True
             try:
-                return compiled(dense, kwargs)
+                return compiled(module, dense, kwargs)
             except NeedsOriginal:
                 self._may_copy = False
             finally:
                 _call.has_copies = False
-        return compiled(args, kwargs)
+        return compiled(module, args, kwargs)

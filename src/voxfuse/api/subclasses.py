@@ -19,6 +19,8 @@ _LABELLING_HANDLERS = ("torch._tensor", "monai.data.meta_tensor")
 def subclasses_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     found = []
     for value in (*args, *kwargs.values()):
+        if type(value) is Tensor:
+            continue
         for each in (
             value if isinstance(value, (list, tuple)) else value.values() if isinstance(value, dict) else (value,)
         ):

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from voxfuse._compat import ddp, faults, patches
-from voxfuse._compat.dynamo import inductor_options
+from voxfuse._compat.dynamo import inductor_options, without_profiler_marks
 from voxfuse._compat.eager import subclass_overrides_disabled
 from voxfuse._compat.inductor import JOINT_PASS, POST_GRAD_PASS, after_users_pass, compile_module
 from voxfuse._compat.speed import quick_compilation
@@ -180,7 +180,7 @@ def plan_graph(module: GraphModule, inputs: Sequence[Any], settings: CompileSett
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    with progress.phase("Dynamo is tracing the model"), quick_compilation():
+    with progress.phase("Dynamo is tracing the model"), quick_compilation(), without_profiler_marks():
         yield
 
 

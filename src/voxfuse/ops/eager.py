@@ -1,6 +1,7 @@
 """Reads a call in PyTorch's terms and hands it to our operator."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -59,12 +60,18 @@ def _is_matrix_product(
     return tuple(shape[-convolution.rank :]) == convolution.kernel[-convolution.rank :] and max(size) == 1
 
 
-def _multiply_patches(batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The weight is put in the order of the input, which is the larger of the two."""
-    if batch.stride(1) == 1:
-        batch, weight = batch.movedim(1, -1), weight.movedim(1, -1)
-    rows = torch.nn.functional.linear(batch.flatten(1), weight.flatten(1), bias)
-    return rows.view(*rows.shape, *[1] * (batch.dim() - 2))
+@dataclass(frozen=True)
+class _MatrixProduct:
+    convolution: Convolution
+
+    def run(self, batch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The weight is put in the order of the input, which is the larger of the two."""
+        if not torch.compiler.is_compiling() and watching.watches:
+            watching.count_eager_call(str(self.convolution), MATRIX_PRODUCT)
+        if batch.stride(1) == 1:
+            batch, weight = batch.movedim(1, -1), weight.movedim(1, -1)
+        rows = torch.nn.functional.linear(batch.flatten(1), weight.flatten(1), bias)
+        return rows.view(*rows.shape, *[1] * (batch.dim() - 2))
 
 
 @call_cache.cached_by_layout
@@ -75,14 +82,14 @@ def _prepared_call(
     policy: int,
     settings: LaunchSettings,
     *tensors: call_cache.Signature,
-) -> library.PreparedConvolution | None:
-    """Returns None unless our kernels can take the call. The switches are here only to key the cache."""
+) -> library.PreparedConvolution | _MatrixProduct | None:
+    """Returns None where PyTorch must take the call. The switches are here only to key the cache."""
     shapes, _, dtypes, devices, _ = zip(*tensors, strict=True)
     call = read_call(shapes, list(zip(dtypes, devices, strict=True)), *arguments)
     if call is None or _unsupported_reason(dtypes[0], devices[0], call[0].rank):
         return None
     if _is_matrix_product(call[0], shapes[0], call[1], dtypes[0], devices[0]):
-        return None
+        return _MatrixProduct(call[0])
     geometry, size = call[0].own_arguments, call[1][-call[0].rank :]
     return library.prepare_convolution(geometry, size, policy_on(devices[0]), settings, *tensors)
 
@@ -132,9 +139,7 @@ def run_convolution(
     (convolution, size), unbatched = call, input.dim() == rank + 1
     batch, bias = tensors[0][None] if unbatched else tensors[0], None if bias is None else tensors[2]
     if _is_matrix_product(convolution, batch.shape, size, batch.dtype, input.device):
-        if not compiling and watching.watches:
-            watching.count_eager_call(str(convolution), MATRIX_PRODUCT)
-        output = _multiply_patches(batch, tensors[1], bias)
+        output = _MatrixProduct(convolution).run(batch, tensors[1], bias)
     else:
         policy = policy_on(input.device)
         output = ops.convolve(batch, tensors[1], bias, size[-rank:], policy, *convolution.own_arguments)
