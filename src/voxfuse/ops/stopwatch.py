@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxfuse._compat.eager import function_modes_disabled, on_real_tensors
+from voxfuse._compat.eager import function_modes_disabled, on_real_tensors, suggest_memory_format
 from voxfuse.ir.dtypes import DTYPES
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import Problem, WgradProblem
@@ -76,7 +76,10 @@ def time_plans(problem: Problem, plans: Sequence[Plan[Any]], device: torch.devic
 
 
 def time_pytorch(problem: Problem, device: torch.device) -> float:
-    """Times the convolution alone, as PyTorch runs it under the user's settings for cuDNN."""
+    """Times the convolution alone, as PyTorch runs it under the user's settings for cuDNN.
+
+    The weight is given in the input's layout. A conversion can take as long as a small layer, and a user may have none.
+    """
     convolution = problem.convolution
     size = problem.gradient.size if isinstance(problem, WgradProblem) else problem.full_size
     rank, (*geometry, groups) = convolution.rank, convolution.own_arguments
@@ -84,9 +87,9 @@ def time_pytorch(problem: Problem, device: torch.device) -> float:
     output_padding = (convolution.output_padding(problem.input.size, size) or (0, 0, 0))[-rank:]
     lifted_axes = tuple(range(2, 5 - rank))
     with _undisturbed(device):
-        input, weight = (
-            each.squeeze(lifted_axes) for each in (_random(problem.input, device), _weight(problem, device))
-        )
+        input, weight = _random(problem.input, device), _weight(problem, device)
+        weight = weight.contiguous(memory_format=suggest_memory_format(input))
+        input, weight = input.squeeze(lifted_axes), weight.squeeze(lifted_axes)
         call = partial(torch.ops.aten.convolution, input, weight, None, *geometry, output_padding, groups)
         if isinstance(problem, WgradProblem):
             is_exact = convolution.output_size(problem.input.size) == size
