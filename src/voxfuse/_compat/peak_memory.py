@@ -5,12 +5,11 @@ cache then waits in memory for the next chunk.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
-from torch._inductor import memory
+from torch._inductor import ir, memory
 
 from voxfuse._compat import faults
 
@@ -35,8 +34,19 @@ def _on_demand(nodes: list[Any]) -> list[Any]:
     return list(ordered)
 
 
+def _unpacked_at_once(nodes: list[Any]) -> list[Any]:
+    """Takes each result out of its operator's list at once. Inductor's estimate overlooks that the list holds all."""
+    places: dict[Any, int] = {}
+    for place, node in enumerate(nodes):
+        unpacks = isinstance(node.node, ir.MultiOutput)
+        places[node] = max((places[each] for each in node.mpi_node.pred_nodes), default=place) if unpacks else place
+    return sorted(nodes, key=places.__getitem__)
+
+
 def ordering_on_demand() -> AbstractContextManager[Any]:
-    if not faults.CACHES_MADE_EARLY.is_present:
-        return nullcontext()
-    methods = [*signature(_reorder).parameters["methods"].default, _on_demand]
-    return patch.object(memory, "reorder_for_peak_memory", partial(_reorder, methods=methods))
+    def reorder(*arguments: Any) -> list[Any]:
+        methods = [*signature(_reorder).parameters["methods"].default, _on_demand]
+        return _unpacked_at_once(_reorder(*arguments, methods=methods))  # type: ignore[misc]
+
+    is_needed = faults.CACHES_MADE_EARLY.is_present
+    return patch.object(memory, "reorder_for_peak_memory", reorder) if is_needed else nullcontext()
