@@ -181,6 +181,16 @@ def test_results_that_are_views_have_pytorchs_strides_and_memory(device, launche
     assert len(launches) == 2
 
 
+@torch.no_grad()
+@both_compilers
+def test_a_statistic_of_some_channels_has_no_gaps(device, launches, full_float32, compiler):
+    model = after(lambda y: y.tanh()[:, :1].mean(VOLUME, keepdim=True), nn.Conv3d(2, 4, 1)).to(device)
+    x = torch.randn(2, 2, 2, 3, 4, device=device)
+    assert_matches_float64(model, [x], backward=False, compiler=compiler)
+    assert model(x).is_contiguous()
+    assert len(launches) == 2
+
+
 def test_the_backward_pass_leaves_a_returned_view_of_an_image_alone(device, launches, full_float32):
     model = after(lambda y: (y.unsqueeze(1), y.sin(), y.mean(1), y.mean(2), y.sum(3)), nn.Conv2d(3, 3, 3)).to(device)
     assert_matches_float64(model, [torch.randn(2, 3, 6, 7, device=device)], compiler=through_inductor)

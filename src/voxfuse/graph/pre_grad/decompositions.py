@@ -36,14 +36,22 @@ def _scaled(per_channel: Tensor, weight: Tensor | None) -> Tensor:
     return per_channel if weight is None else per_channel * weight.view(-1, 1, 1, 1)
 
 
+def _merged(variances: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each group's variance and mean from those of its channels."""
+    if means.shape[2] == 1:
+        # The sums would change nothing, and Triton 3.6 can fail on a kernel that has them for two norms.
+        return variances.squeeze(2), means.squeeze(2)
+    mean = means.mean(2)
+    return (variances + (means - mean[:, :, None]).square()).mean(2), mean
+
+
 def _group_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, _: int, channels: int, __: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Subtracts the mean before it scales. Folding the mean into the bias would lose digits to cancellation."""
     volumes = _volumes(input)
-    variances, means = (_by_group(moment, groups) for moment in torch.var_mean(volumes, VOLUME, correction=0))
-    mean = means.mean(2)
-    reciprocal_deviation = torch.rsqrt((variances + (means - mean[:, :, None]).square()).mean(2) + eps)
+    variance, mean = _merged(*(_by_group(moment, groups) for moment in torch.var_mean(volumes, VOLUME, correction=0)))
+    reciprocal_deviation = torch.rsqrt(variance + eps)
     output = (volumes - _by_channel(mean, channels)) * _scaled(_by_channel(reciprocal_deviation, channels), weight)
     output = output if bias is None else output + bias.view(-1, 1, 1, 1)
     return output.reshape(input.shape).to(input.dtype), mean.to(input.dtype), reciprocal_deviation.to(input.dtype)

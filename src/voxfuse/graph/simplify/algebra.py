@@ -137,7 +137,10 @@ def reduce_before_slicing(node: Node, build: Builder, provenance: Provenance) ->
     if part.target is not aten.slice.Tensor or part.args[1:2] != CHANNELS or (whole := part.args[0]) not in provenance:
         return None
     of_all = emit_reduction(build, reduction.kind, build.cast(whole, torch.float32), reduction.axes)  # type: ignore[arg-type]
-    return build.reshape(build.cast(build(part.target, of_all, *part.args[1:]), value(node).dtype), shape(node))
+    of_part = build(part.target, of_all, *part.args[1:])
+    # The slice has gaps between its samples, which PyTorch's result has not.
+    dense = build(aten.clone.default, of_part, memory_format=torch.contiguous_format)
+    return build.reshape(build.cast(dense, value(node).dtype), shape(node))
 
 
 def _sum_along(build: Builder, source: Node, axis: int) -> Node:
