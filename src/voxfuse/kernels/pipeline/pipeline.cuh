@@ -42,7 +42,8 @@ struct Pipeline {
   }
 };
 
-template <class G>
+// `FencesWrites` may be cleared if neither wgmma nor a bulk copy touches a stage. Both go through the async proxy.
+template <class G, bool FencesWrites = true>
 struct PipelineProducer : Pipeline<G> {
   static constexpr int kFirstGroupBarrier = 12;
   int group, stages_to_skip, rank;
@@ -68,7 +69,7 @@ struct PipelineProducer : Pipeline<G> {
       stages_to_skip = G::kProducerGroups - 1;
       fill();
       finish_copies();
-      fence_async_proxy();
+      if constexpr (FencesWrites) fence_async_proxy();
       arrive(this->full_barrier());
     }
     this->advance();

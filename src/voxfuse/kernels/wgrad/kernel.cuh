@@ -245,17 +245,18 @@ VF_DEVICE void load_k_tiles(const Arguments<Tensors>& arguments, int thread) {
   using Input = typename G::Input;
   const Sizes& sizes = arguments.sizes;
   const WeightTile<G> weights;
-  PipelineProducer<G> pipeline(thread);
+  using Producer = PipelineProducer<G, G::kWgmma>;
+  Producer pipeline(thread);
   for_each_work_tile<G>(sizes, [&](const WorkTile& work) {
     const auto origin = [&](int channel_tile) {
       return Origin{
           work.sample, weights.merged_group, channel_tile, work.first_plane, work.first_row, work.first_column};
     };
     pipeline.produce([&] {
-      const TileLoader<Input, PipelineProducer<G>> input{
+      const TileLoader<Input, Producer> input{
           pipeline, pipeline.data(), sizes.input, origin(weights.input_channel_tile),
           arguments.tensors[G::kInputIndex], arguments.tensors + G::kFurtherIndex, sizes.piece_ends};
-      const TileLoader<typename G::Gradient, PipelineProducer<G>> gradient{
+      const TileLoader<typename G::Gradient, Producer> gradient{
           pipeline, pipeline.data() + Input::kTileBytes, sizes.output, origin(weights.gradient_channel_tile),
           arguments.tensors[G::kGradientIndex]};
       input.fill();
