@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -108,6 +109,49 @@ def test_images_of_any_size_and_a_nan_in_one_sample(device, launches, narrow_lay
         assert relative_error(output[0], exact(x.double())[0]) < 2 * torch.finfo(dtype).eps + TOLERANCE
         assert output[1, :, 0, 0].isnan().all()
     assert ["Float8" in program.source for program in launches] == [True, True]
+
+
+def rms(x, of):
+    return x * torch.rsqrt(of.square().mean(1, keepdim=True) + 1e-6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("before", "measured"),
+    [
+        (lambda x, gain: functional.silu(functional.normalize(x, dim=1) * 4 * gain - 0.5), 1),
+        (
+            lambda x, gain: functional.gelu(
+                functional.rms_norm(x.movedim(1, -1), (16,), gain.flatten()).movedim(-1, 1)
+            ),
+            1,
+        ),
+        (lambda x, gain: (x / ((x * x).mean(1, keepdim=True) + 1e-8).sqrt() + gain).relu(), 1),
+        (lambda x, gain: rms(x, x * 1e-3), 2),
+        (lambda x, gain: rms(x, x) * (x - 12).sigmoid(), 2),
+    ],
+)
+def test_a_norm_over_the_channels_saves_the_search_for_the_peak(
+    device, launches, narrow_layers, full_float32, before, measured
+):
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.wide = nn.Parameter(-30 * torch.randn(16, 1, 1, 1)), nn.Conv3d(16, 16, 3, bias=False)
+
+        def forward(self, x, cache):
+            return self.wide(functional.pad(torch.cat([cache, before(x, self.gain)], 2), (1, 1, 1, 1, 0, 0)))
+
+    model = Normed().to(device)
+    x, cache = (torch.randn(2, 16, planes, 4, 8, device=device) for planes in (3, 2))
+    x[:, :, 0, :2] = 5 * torch.eye(16).view(16, 2, 8)  # Each channel reaches its bound.
+    cache[1] *= 1e4
+    exact = with_rounded_operands(model, "wide")(x.double(), cache.double())
+    with patch.object(fp8, "_peak_of_each_sample", wraps=fp8._peak_of_each_sample) as search:
+        output = voxfuse.optimize(model, precision="fp8")(x, cache)
+    assert all(relative_error(*pair) < TOLERANCE for pair in zip(output, exact, strict=True))
+    assert search.call_count == measured
+    assert ["Float8" in program.source for program in launches] == [True]
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.backward import fuse_weight_gradients, split_backward
 from voxfuse.graph.fusion.choice import timer_of
 from voxfuse.graph.fusion.fallback import lower_fallbacks
+from voxfuse.graph.fusion.fp8 import note_bounds
 from voxfuse.graph.fusion.fuse import fuse_regions
 from voxfuse.graph.fusion.hidden import fuse_hidden_layers, recompute_hidden_layers
 from voxfuse.graph.match.aliasing import refresh_views
@@ -81,6 +82,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, fuse_weight_gradients, takes_settings=True),
     Pass(Phase.POST_GRAD, simplify, _BOTH, takes_settings=True),
     Pass(Phase.POST_GRAD, mark_compared_values, _BOTH),
+    Pass(Phase.POST_GRAD, note_bounds, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_regions, _BOTH, takes_settings=True),
     Pass(Phase.POST_GRAD, fix_pool_indices),
     Pass(Phase.POST_GRAD, unroll_pools),

@@ -119,7 +119,7 @@ def _in_fp8(
     conv: ConvNode, moving: PrologueCandidate, decision: Decision, settings: CompileSettings
 ) -> tuple[Lowering, Decision] | None:
     """Returns the layer with FP8 operands, if that was asked for and beats what `decision` holds."""
-    if settings.precision != "fp8" or not (candidate := Fp8Candidate.of(moving)):
+    if settings.precision != "fp8" or not (candidate := Fp8Candidate.of(moving, conv)):
         return None
     timer, lowering = timer_of(settings, device_of(conv.node)), _largest_that_fits(conv, candidate, settings)
     problem = lowering.problem(settings)
