@@ -91,8 +91,7 @@ def _detected_gpu(device: torch.device) -> Gpu:
     return describe_unknown_gpu(capability, multiprocessors, properties.shared_memory_per_block_optin, bandwidth)
 
 
-def main_loop_override() -> str | None:
-    return os.environ.get("VOXFUSE_MAIN_LOOP")
+main_loop_override = eager.variable_reader("VOXFUSE_MAIN_LOOP")
 
 
 def with_main_loop_override(gpu: Gpu) -> Gpu:
@@ -108,7 +107,7 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def is_deterministic() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or eager.is_cudnn_deterministic()
+    return eager.are_algorithms_deterministic() or eager.is_cudnn_deterministic()
 
 
 def allows_tf32() -> bool:

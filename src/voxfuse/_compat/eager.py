@@ -1,15 +1,15 @@
 """The private APIs that a call outside any graph needs. Importing this loads neither Dynamo nor Inductor."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _prims_common
 from torch._C._dynamo import guards as _guards
 from torch._ops import OpOverload as OpOverload
-from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 # PyTorch's stubs list only some of what these modules hold.
 _C: Any = torch._C
 _GUARDS: Any = _guards
+_ENVIRONMENT: Any = os.environ
 _FRAMES: Any = _C._dynamo.eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,6 +32,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 cudnn_conv_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
 is_cudnn_enabled = _C._get_cudnn_enabled
 is_cudnn_deterministic = _C._get_cudnn_deterministic
+are_algorithms_deterministic = _C._get_deterministic_algorithms
 set_cudnn_benchmark = _C._set_cudnn_benchmark
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 empty_strided_cuda = _GUARDS._empty_strided_cuda
@@ -38,6 +40,12 @@ reinterpret_tensor = _GUARDS._reinterpret_tensor
 # A CPU build of PyTorch lacks these two, and never calls them.
 current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
+def variable_reader(name: str) -> Callable[[], str | None]:
+    """Returns a function that reads an environment variable. `os.environ.get` raises and catches if it is not set."""
+    key, variables = _ENVIRONMENT.encodekey(name), _ENVIRONMENT._data
+    return lambda: os.environ[name] if key in variables else None
 
 
 def layout_guards(*tensors: Tensor) -> Any:
@@ -53,6 +61,14 @@ foreach_copy = torch._foreach_copy_
 storage_at_address = _C._construct_storage_from_data_pointer
 subclass_overrides_disabled = _C.DisableTorchFunctionSubclass
 subclass_overrides_enabled = _C._EnableTorchFunction
+
+
+def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
+    """Only a fake tensor goes to PyTorch's function of this name, which loads SymPy and so takes a second or more."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return _prims_common.suggest_memory_format(tensor)
+    candidate = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return candidate if torch.ops.aten.is_strides_like_format(tensor, candidate) else torch.contiguous_format
 
 
 def is_transformed() -> bool:

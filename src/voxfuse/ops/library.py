@@ -259,7 +259,8 @@ def _prepared_wgrad(
 ) -> _PreparedWgrad:
     _require_one_kind(weight, *tensors[:2])
     shape, strides, dtype, device, _ = weight
-    strides = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    # On the meta device this call would load SymPy. The CPU's memory is never touched.
+    strides = torch.empty_like(torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")).stride()
     result, gradient, *inputs = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
     convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
     output_padding, policy = _output_padding(convolution, input, gradient.size, policy)
