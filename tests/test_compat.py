@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import permutations, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,9 +25,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 import voxfuse
 from voxfuse._compat import faults, fx
+from voxfuse._compat.eager import suggest_memory_format
 from voxfuse._compat.inductor import comparable_offsets
 from voxfuse._compat.peak_memory import ordering_on_demand
 from voxfuse._compat.realizing import realizing
+from voxfuse._compat.speed import quick_compilation
 from voxfuse.api.eager_tier import EagerTier
 
 aten = torch.ops.aten
@@ -355,3 +358,18 @@ def test_the_partitioner_follows_a_marked_policy(policy):
     is_recomputed, x = [], torch.ones(4, 4, requires_grad=True)
     torch.compile(lambda x: (x @ x).sin().cos(), backend=aot_autograd(fw_compiler=nop, partition_fn=partition))(x)
     assert is_recomputed == [policy is CheckpointPolicy.PREFER_RECOMPUTE]
+
+
+def test_quick_compilation_finds_the_same_integers_and_leaves_sympy_as_it_was():
+    offset, before = 3 * Identity(7) - Identity(2), sympy.Expr.__int__
+    with quick_compilation():
+        assert (int(offset), int(sympy.sqrt(10))) == (19, 3)
+    assert sympy.Expr.__int__ is before
+
+
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_memory_formats_are_suggested_as_in_pytorch(rank):
+    for shape, order in product(product((1, 3), repeat=rank), permutations(range(rank))):
+        dense = torch.empty_permuted(shape, order)
+        for tensor in dense, dense[..., ::2], dense[:, :1].expand(shape):
+            assert suggest_memory_format(tensor) == torch._prims_common.suggest_memory_format(tensor)

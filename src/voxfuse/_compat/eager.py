@@ -31,8 +31,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 cudnn_conv_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
 is_cudnn_enabled = _C._get_cudnn_enabled
-is_cudnn_deterministic = _C._get_cudnn_deterministic
-are_algorithms_deterministic = _C._get_deterministic_algorithms
+is_cudnn_deterministic: Callable[[], bool] = _C._get_cudnn_deterministic
+are_algorithms_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
 set_cudnn_benchmark = _C._set_cudnn_benchmark
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 empty_strided_cuda = _GUARDS._empty_strided_cuda

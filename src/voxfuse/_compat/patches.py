@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UnspecializedNNModuleVariable
@@ -29,9 +30,9 @@ def mark_backend(backend: Any) -> Any:
     return backend
 
 
-def _innermost_backend(tracer: Any) -> Any:
+def _innermost_backend(output: Any) -> Any:
     """Dynamo wraps a backend for debugging, `torch.compile` for its options, and DDP to cut its graphs."""
-    backend = tracer.output.compiler_fn
+    backend = output.compiler_fn
     while inner := (
         getattr(backend, "_torchdynamo_orig_backend", None)
         or getattr(backend, "compiler_fn", None)
@@ -45,9 +46,9 @@ def _holds_optimised_module(context: Any) -> bool:
     return getattr(context, "holds_optimised_module", False)
 
 
-def _is_ours(tracer: Any) -> bool:
-    is_taken_over = _holds_optimised_module(tracer.output.tracing_context)
-    return is_taken_over or getattr(_innermost_backend(tracer), "is_voxfuse", False)
+def _is_ours(output: Any) -> bool:
+    """`output` is the graph that a tracer builds."""
+    return _holds_optimised_module(output.tracing_context) or getattr(_innermost_backend(output), "is_voxfuse", False)
 
 
 def _before(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -73,7 +74,7 @@ if faults.TENSOR_COMPARED_WITH_STRING.is_present:
         is_text = (
             type(tensor) is TensorVariable and other.is_python_constant() and type(other.as_python_constant()) is str
         )
-        applies = is_text and faults.TENSOR_COMPARED_WITH_STRING.is_present and _is_ours(tracer)
+        applies = is_text and faults.TENSOR_COMPARED_WITH_STRING.is_present and _is_ours(tracer.output)
         return ConstantVariable.create(False) if applies else None
 
 
@@ -81,7 +82,7 @@ if faults.TENSOR_COMPARED_WITH_STRING.is_present:
 def _read_globals_directly(tracer: Any, name: str) -> Any:
     scope = tracer.f_globals
     is_imported = getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope
-    if is_imported or not (faults.GLOBALS_IMPORTED_BY_NAME.is_present and _is_ours(tracer)):
+    if is_imported or not (faults.GLOBALS_IMPORTED_BY_NAME.is_present and _is_ours(tracer.output)):
         return None
     source = GlobalSource(tracer.output.install_global_by_id("___unnamed_scope", scope))
     return scope, VariableBuilder(tracer, source)(scope), DictGetItemSource(source, name)
@@ -89,7 +90,7 @@ def _read_globals_directly(tracer: Any, name: str) -> Any:
 
 @_before(SkipFunctionVariable, "call_function")
 def _trace_jit_isinstance(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-    if function.value is not torch.jit.isinstance or not (faults.JIT_ISINSTANCE.is_present and _is_ours(tracer)):
+    if function.value is not torch.jit.isinstance or not (faults.JIT_ISINSTANCE.is_present and _is_ours(tracer.output)):
         return None
     # For a type such as List[Tensor] it looks at the elements too, which isinstance does not.
     wanted = args[1].as_python_constant() if len(args) == 2 and args[1].is_python_constant() else None
@@ -99,7 +100,7 @@ def _trace_jit_isinstance(function: Any, tracer: Any, args: Any, kwargs: Any) ->
 
 @_before(VariableBuilder, "_wrap")
 def _take_numpy_bool_as_constant(builder: Any, value: Any) -> Any:
-    if type(value) is not numpy.bool_ or not (faults.BRANCH_ON_NUMPY_BOOL.is_present and _is_ours(builder.tx)):
+    if type(value) is not numpy.bool_ or not (faults.BRANCH_ON_NUMPY_BOOL.is_present and _is_ours(builder.tx.output)):
         return None
     builder.install_guards(GuardBuilder.ID_MATCH)  # NumPy has one object for each truth value.
     return ConstantVariable.create(bool(value))
@@ -111,12 +112,18 @@ def _overlook_our_modes(state: Any) -> Any:
     return False if are_ours and faults.NUMPY_UNDER_A_MODE.is_present else None
 
 
+@_before(OutputGraph, "get_graph_sizes_structured")
+def _log_no_sizes(output: Any) -> Any:
+    """Dynamo prints each size of each node for its metrics, which takes seconds where sizes are free."""
+    return {} if _is_ours(output) else None
+
+
 def around_tracing(context: Callable[[], AbstractContextManager[Any]]) -> None:
     """Enters the context whenever Dynamo traces a function for voxfuse. Its backend then runs within it too."""
     run = InstructionTranslator.run
 
     def run_within(tracer: Any) -> None:
-        with context() if _is_ours(tracer) else nullcontext():
+        with context() if _is_ours(tracer.output) else nullcontext():
             run(tracer)
 
     InstructionTranslator.run = run_within  # type: ignore[method-assign, assignment]
@@ -134,8 +141,8 @@ def take_over_outer_compile(backend: Callable[..., Any]) -> None:
         is_optimised = isinstance(vars(module).get(CALL_SLOT), ModuleCall)
         if not (source and (is_optimised or isinstance(module, ConvolutionModule))):
             return
-        if isinstance(_innermost_backend(tracer), torch._TorchCompileInductorWrapper):
-            tracer.output.tracing_context.holds_optimised_module = is_optimised or _is_ours(tracer)
+        if isinstance(_innermost_backend(tracer.output), torch._TorchCompileInductorWrapper):
+            tracer.output.tracing_context.holds_optimised_module = is_optimised or _is_ours(tracer.output)
             # A plain model and an optimised one of the same structure must not share a graph.
             install_guard(AttrSource(source, CALL_SLOT).make_guard(GuardBuilder.TYPE_MATCH))
 

@@ -6,8 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import sympy
+import torch
+from torch._subclasses import fake_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
+from torch.utils._sympy.functions import Identity
 
 _OPERATIONS = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge", "_and_", "_or_", "_sym_max")
 # Python's default is 700 new objects, and a compilation makes millions that live until its end.
@@ -48,6 +52,29 @@ def _remembering_by_expression(method: Callable[[SymNode], Any]) -> Callable[[Sy
     return remembered
 
 
+def _exactly(convert: Callable[[sympy.Expr], int]) -> Callable[[sympy.Expr], int]:
+    """Inductor wraps the offsets of a `cat` in Identity. SymPy would find the value of a sum of those numerically."""
+
+    def converted(expression: sympy.Expr) -> int:
+        bare = expression.replace(Identity, lambda inner: inner)
+        return int(bare) if bare.is_Integer else convert(expression)
+
+    return converted
+
+
+def _unless_symbolic(suggest: Callable[[torch.Tensor], torch.memory_format]) -> Callable[[Any], torch.memory_format]:
+    """Before PyTorch 2.14, each operator on fake tensors works out the format of symbolic ones and then discards it."""
+    return lambda tensor: torch.contiguous_format if tensor._has_symbolic_sizes_strides else suggest(tensor)
+
+
+_SHORTCUTS: list[tuple[Any, str, Callable[[Any], Any]]] = [
+    *((SymNode, name, _remembering) for name in _OPERATIONS),
+    *((SymNode, name, _remembering_by_expression) for name in ("str", "maybe_as_int")),
+    (sympy.Expr, "__int__", _exactly),
+    (fake_tensor, "suggest_memory_format", _unless_symbolic),
+]
+
+
 @contextmanager
 def quick_compilation() -> Iterator[None]:
     if hasattr(SymNode._add, "remembers"):  # type: ignore[attr-defined]
@@ -57,8 +84,6 @@ def quick_compilation() -> Iterator[None]:
     with ExitStack() as stack:
         gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0)
         stack.callback(gc.set_threshold, *thresholds)
-        for name in _OPERATIONS:
-            stack.enter_context(patch.object(SymNode, name, _remembering(getattr(SymNode, name))))
-        for name in ("str", "maybe_as_int"):
-            stack.enter_context(patch.object(SymNode, name, _remembering_by_expression(getattr(SymNode, name))))
+        for owner, name, quicker in _SHORTCUTS:
+            stack.enter_context(patch.object(owner, name, quicker(getattr(owner, name))))
         yield

@@ -5,7 +5,9 @@ gradient and once for the weight gradients.
 """
 
 import operator
+from collections.abc import Iterator
 from dataclasses import replace as changed
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -67,13 +69,19 @@ def _kernels(group: HiddenGroup, settings: CompileSettings, assume_channels_last
     apart = convs + group.expansions[:1] * sum(product.narrow is not None for product in group.products)
     floor = sum(model.floor_seconds(_alone(conv, settings)) for conv in apart)
     is_faster = sum(model.best_plan(problem).schedule.seconds for problem in problems) < floor
-    return kernels if is_faster and group.values.isdisjoint(find_ties(convs[0].node.graph)[1]) else []
+    return kernels if is_faster else []
+
+
+def _without_compared_values(groups: Iterator[HiddenGroup], graph: Graph) -> Iterator[HiddenGroup]:
+    """A hidden layer is computed several times, and a compared value must be computed once."""
+    ties = cache(partial(find_ties, graph))
+    return (group for group in groups if group.values.isdisjoint(ties()[1]))
 
 
 def recompute_hidden_layers(joint_graph: Graph, settings: CompileSettings) -> None:
     """Has the backward pass recompute each hidden layer that the forward pass can keep in registers."""
     projections = set[Node]()  # In a chain of pointwise layers, one of these cannot also begin the next hidden layer.
-    for group in find_hidden_groups(joint_graph, is_ignored=is_from_backward):
+    for group in _without_compared_values(find_hidden_groups(joint_graph, is_from_backward), joint_graph):
         if projections.isdisjoint(group.values) and _kernels(group, settings, assume_channels_last=True):
             projections.update(conv.node for conv in group.projections)
             for node in group.values:
@@ -125,7 +133,7 @@ def _fold_into_projection(kernel: HiddenKernel, projection: Node) -> None:
 def fuse_hidden_layers(graph: Graph, settings: CompileSettings) -> list[Decision]:
     """Installs the kernels for products, and leaves each projection to be planned with its prologue and epilogue."""
     decisions = []
-    for group in find_hidden_groups(graph):
+    for group in _without_compared_values(find_hidden_groups(graph), graph):
         if not (kernels := _kernels(group, settings, assume_channels_last=False)):
             continue
         model = CostModel(settings.gpu(device_of(group.expansions[0].node)))
