@@ -18,6 +18,7 @@ from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.comparisons import mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import device_of
+from voxfuse.graph.post_grad.attention import multiply_wide_attention
 from voxfuse.graph.post_grad.channels_last import prefer_channels_last
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
@@ -84,6 +85,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, mark_compared_values, _BOTH),
     Pass(Phase.POST_GRAD, note_bounds, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_regions, _BOTH, takes_settings=True),
+    Pass(Phase.POST_GRAD, multiply_wide_attention, takes_settings=True),
     Pass(Phase.POST_GRAD, fix_pool_indices),
     Pass(Phase.POST_GRAD, unroll_pools),
     Pass(Phase.POST_GRAD, mark_stored_values),

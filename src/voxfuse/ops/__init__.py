@@ -2,6 +2,7 @@
 
 from voxfuse.ops.library import (
     IMPLEMENTATIONS,
+    attend,
     bias_gradient,
     convert_weight,
     convolve,
@@ -13,6 +14,7 @@ from voxfuse.ops.library import (
 # Code in Inductor's cache names `voxfuse.ops.IMPLEMENTATIONS`, so that name must stay.
 __all__ = [
     "IMPLEMENTATIONS",
+    "attend",
     "bias_gradient",
     "convert_weight",
     "convolve",

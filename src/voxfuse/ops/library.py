@@ -28,7 +28,7 @@ from voxfuse.ir.region import (
     read_region,
     triple,
 )
-from voxfuse.ops import conversion, watching
+from voxfuse.ops import attention, conversion, watching
 from voxfuse.ops.call_cache import (
     Geometry,
     Signature,
@@ -318,4 +318,7 @@ convert_weight = _register(
     "convert_weight(Tensor weight, ScalarType dtype, bool channels_last) -> Tensor",
     conversion.convert_weight,
     conversion.converted_like,
+)
+attend = _register(
+    "attend(Tensor query, Tensor key, Tensor value, float scale) -> Tensor", attention.attend, attention.attended_like
 )
