@@ -23,6 +23,6 @@ def keep_graphs_whole(should_stay_whole: Callable[[GraphModule], bool]) -> None:
     def _compile_whole(optimizer: Any, module: GraphModule, inputs: Any, **options: Any) -> Any:
         # The default is True, which means the same to PyTorch. So this text can only have come from the user.
         wants_cuts = config.optimize_ddp == "ddp_optimizer"
-        if wants_cuts or not (_is_ours(InstructionTranslator.current_tx()) and should_stay_whole(module)):
+        if wants_cuts or not (_is_ours(InstructionTranslator.current_tx().output) and should_stay_whole(module)):
             return None
         return optimizer.backend_compile_fn(module, inputs, **options)
