@@ -52,6 +52,15 @@ def test_large_scores_keep_their_differences_and_a_nan_its_row(device, kernel_ru
     assert kernel_runs
 
 
+def test_the_users_switches_for_narrow_sums_do_not_apply(device, kernel_runs, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    tensors = 4 * torch.randn(3, 1, 1, 16, 64, device=device).half()
+    with torch.autocast(device.type, torch.bfloat16):
+        ours = ops.attend(*tensors, 0.125)
+    assert relative_error(ours, scaled_dot_product_attention(*tensors.double())) < TOLERANCES["float16"] / 2
+    assert kernel_runs and torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
 def test_the_operator_keeps_its_promises(device):
     torch.library.opcheck(ops.attend, (*torch.randn(3, 2, 2, 3, 8, device=device).half(), 0.5))
 

@@ -6,6 +6,8 @@ writing the scores out does. They stay in float32 here, as they do there.
 
 import struct
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import product
 
@@ -37,6 +39,18 @@ def _launcher(dtype: torch.dtype, rows: int, device: torch.device) -> Launcher:
     return load_on(device, weights_source(dtype), [Launch("attention_softmax", rows, _THREADS, two_floats_a_warp)])
 
 
+@contextmanager
+def _summing_in_float32(device: torch.device) -> Iterator[None]:
+    """Autocast would narrow the products' results, and PyTorch refuses wide ones while float16 sums are allowed."""
+    switches = torch.backends.cuda.matmul
+    was_allowed, switches.allow_fp16_accumulation = switches.allow_fp16_accumulation, False
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        switches.allow_fp16_accumulation = was_allowed
+
+
 def _product_in_float32(left: Tensor, right: Tensor) -> Tensor:
     """PyTorch has a float32 result for 16-bit operands only on a GPU."""
     return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
@@ -64,7 +78,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     if missing := -keys % (VECTOR_BYTES // query.itemsize):
         key, value = (torch.nn.functional.pad(tensor, (0, 0, 0, missing)) for tensor in (key, value))
     parts = ceil_div(queries, _QUERIES_AT_ONCE)
-    with torch.autocast(query.device.type, enabled=False):
+    with _summing_in_float32(query.device):
         for head in product(*map(range, query.shape[:2])):
             for rows, results in zip(query[head].chunk(parts), output[head].chunk(parts), strict=True):
                 weights, totals = _weights(_product_in_float32(rows, key[head].T), keys, scale, query.dtype)
