@@ -90,6 +90,17 @@ def numpy_under_a_mode():
         return raises(traced(lambda x: x * torch.from_numpy(numpy.array(x.shape) % numpy.power(2, 5))), torch.ones(1))
 
 
+def long_loops_unrolled():
+    def count(x):
+        for _ in range(300):
+            x = x + 1
+        return x
+
+    sizes = []
+    torch.compile(count, backend=lambda module, _: sizes.append(len(module.graph.nodes)) or module)(torch.ones(1))
+    return max(sizes, default=0) > 300
+
+
 def retained_graph_refused():
     compiled = torch.compile(lambda x: x.exp().softmax(0).square(), backend="aot_eager")
     x = torch.ones(2, requires_grad=True)
@@ -231,6 +242,7 @@ PROVOCATIONS = {
     "JIT_ISINSTANCE": jit_isinstance,
     "BRANCH_ON_NUMPY_BOOL": branch_on_numpy_bool,
     "NUMPY_UNDER_A_MODE": numpy_under_a_mode,
+    "LONG_LOOPS_UNROLLED": long_loops_unrolled,
     "RETAINED_GRAPH_REFUSED": retained_graph_refused,
     "RESULT_OVERWRITTEN": result_overwritten,
     "SAVED_STRIDES_FIXED": fails_or_traces_again_at_later_sizes,

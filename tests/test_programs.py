@@ -40,6 +40,13 @@ def test_a_convolution_that_dynamo_does_not_see_runs_eagerly(device, launches, f
 
 
 @torch.no_grad()
+def test_a_break_in_an_inner_module_is_the_only_one(device, full_float32):
+    model = voxfuse.optimize(nn.Sequential(block(2, 2), Interrupted(), block(4, 4)).to(device))
+    assert assert_follows(model, volume(device)) == (4, 1, 0)
+    assert len(torch._dynamo.utils.counters["graph_break"]) == 1
+
+
+@torch.no_grad()
 def test_past_the_limit_on_recompilations_no_more_graphs_are_made(device, launches, full_float32):
     model = voxfuse.optimize(nn.Sequential(block(), block(4, 4)).to(device), dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=1):
@@ -74,6 +81,43 @@ def test_a_model_may_check_its_size_with_numpy(device, full_float32):
 
     model = voxfuse.optimize(Checking(block(), block(4, 4)).to(device))
     assert assert_follows(model, volume(device)) == (2, 0, 0)
+
+
+class Masking(nn.Sequential):
+    """Fills a mask one row at a time, as HunyuanVideo 1.5 does for each of its thousands of tokens."""
+
+    def mask(self, like, rows):
+        mask = like.new_zeros(rows, 4)
+        for row in range(rows):
+            mask[row, : row % 5] = 1
+        return mask
+
+    def forward(self, x):
+        offset = sum(index % 3 for index in range(1000)) / 1000
+        y = self[0](x)
+        return self[1](y * self.mask(y, self.rows).mean(0).view(4, 1, 1, 1) + offset)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("rows", "breaks"), [(5, 0), (3000, 1)])
+def test_only_a_long_loop_over_tensors_is_left_to_python(device, launches, full_float32, rows, breaks):
+    model = voxfuse.optimize(Masking(block(), block(4, 4)).to(device))
+    model.rows = rows
+    assert assert_follows(model, volume(device)) == (2, 0, 0)
+    assert launches
+    report = str(voxfuse.explain(model, volume(device)))
+    assert f"Graph breaks: {breaks}." in report
+    assert ("passes in mask runs in Python" in report) == bool(breaks)
+
+
+@torch.no_grad()
+def test_a_long_loop_is_unrolled_where_one_graph_is_demanded(device, launches, full_float32, monkeypatch):
+    monkeypatch.setattr("voxfuse._compat.patches._LONGEST_UNROLLED_LOOP", 2)
+    model, x = Masking(block(), block(4, 4)).to(device), volume(device)
+    model.rows = 6
+    exact = copy.deepcopy(model).double()(x.double())
+    assert relative_error(torch.compile(model, backend="voxfuse", fullgraph=True)(x), exact) < 1e-5
+    assert launches
 
 
 def test_explain_covers_breaks_and_the_backward_pass():

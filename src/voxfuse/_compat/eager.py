@@ -95,6 +95,24 @@ def has_saved_tensor_hooks() -> bool:
     return bool(_C._autograd._top_saved_tensors_default_hooks(True))
 
 
+def never_compiled(function: Function) -> Function:
+    """Dynamo may still inline the function, but makes no graph of its own for a call of it."""
+    return _with_strategy(function, _FRAMES._FrameAction.DEFAULT)
+
+
+def outside_dynamo(function: Function) -> Function:
+    """Like `never_compiled`, and the same holds for all that the function calls."""
+    return _with_strategy(function, _FRAMES._FrameAction.SKIP)
+
+
+def _with_strategy(function: Function, for_callees: Any) -> Function:
+    _FRAMES.set_code_exec_strategy(
+        function.__code__, _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, for_callees)
+    )
+    return function
+
+
+@outside_dynamo
 def is_traced() -> bool:
     """Returns whether a tracer or an exporter is recording the call: the JIT's, ONNX's, FX's or `torch.export`."""
     return bool(_C._is_tracing() or is_fx_symbolic_tracing() or torch.compiler.is_compiling() or _has_tracing_mode())
@@ -153,6 +171,7 @@ def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
     return module.weight, module.bias
 
 
+@outside_dynamo
 def is_replica(module: Any) -> bool:
     """Returns whether `DataParallel` made this module as a copy of another."""
     return bool(getattr(module, "_is_replica", False))
@@ -161,23 +180,6 @@ def is_replica(module: Any) -> bool:
 def has_forward_hooks(module: Any) -> bool:
     """Libraries that offload or cast weights do not register a hook, but replace `forward` on the instance."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def never_compiled(function: Function) -> Function:
-    """Dynamo may still inline the function, but makes no graph of its own for a call of it."""
-    return _with_strategy(function, _FRAMES._FrameAction.DEFAULT)
-
-
-def outside_dynamo(function: Function) -> Function:
-    """Like `never_compiled`, and the same holds for all that the function calls."""
-    return _with_strategy(function, _FRAMES._FrameAction.SKIP)
-
-
-def _with_strategy(function: Function, for_callees: Any) -> Function:
-    _FRAMES.set_code_exec_strategy(
-        function.__code__, _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, for_callees)
-    )
-    return function
 
 
 @never_compiled

@@ -42,6 +42,8 @@ JIT_ISINSTANCE = Fault()
 BRANCH_ON_NUMPY_BOOL = Fault()
 # It raises at arithmetic on NumPy arrays when it traces through a TorchFunctionMode, such as the eager tier.
 NUMPY_UNDER_A_MODE = Fault()
+# It unrolls a loop of any length. Thousands of passes take minutes, and then exhaust Inductor's recursion limit.
+LONG_LOOPS_UNROLLED = Fault()
 
 # ---- AOTAutograd and Inductor ----
 

@@ -6,9 +6,11 @@ import typing
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
+from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
@@ -17,11 +19,15 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, Unspeciali
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.builtin import BuiltinVariable
 from torch._dynamo.variables.functions import SkipFunctionVariable
+from torch._dynamo.variables.lists import RangeIteratorVariable
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import TracingContext
 
 from voxfuse._compat import faults
 from voxfuse._compat.eager import CALL_SLOT, ConvolutionModule, ModeOutsideGraphs, ModuleCall
+
+_LONGEST_UNROLLED_LOOP = 256
+_last_node_before_loop = WeakKeyDictionary[Any, Any]()
 
 
 def mark_backend(backend: Any) -> Any:
@@ -110,6 +116,23 @@ def _take_numpy_bool_as_constant(builder: Any, value: Any) -> Any:
 def _overlook_our_modes(state: Any) -> Any:
     are_ours = all(isinstance(mode.value, ModeOutsideGraphs) for mode in state.mode_stack)
     return False if are_ours and faults.NUMPY_UNDER_A_MODE.is_present else None
+
+
+@_before(RangeIteratorVariable, "tp_iternext_impl" if faults.RELEASE >= (2, 13) else "next_variable")
+def _leave_long_loops_to_python(passes: Any, tracer: Any) -> None:
+    """Breaks the graph once a pass has added to it, since a loop that only computes constants does no harm."""
+    output = tracer.output
+    if passes.len < _LONGEST_UNROLLED_LOOP or not (faults.LONG_LOOPS_UNROLLED.is_present and _is_ours(output)):
+        return
+    last = next(iter(reversed(output.graph.nodes)), None)
+    may_break = output.is_root_tracer() and not (output.root_tx.one_graph or output.root_tx.error_on_graph_break)
+    if _last_node_before_loop.setdefault(passes, last) is not last and may_break:
+        unimplemented(
+            gb_type=f"A loop of more than {_LONGEST_UNROLLED_LOOP} passes in {tracer.f_code.co_name} runs in Python",
+            context="",
+            explanation="voxfuse does not unroll it, because compiling every pass would take minutes.",
+            hints=[],
+        )
 
 
 @_before(OutputGraph, "get_graph_sizes_structured")
