@@ -68,6 +68,7 @@ CASES = {
     "causal copies": lambda: ([causal("replicate"), conv()], 1, [COPIES], (1, 3, 3)),
     "joined copies": lambda: ([Apply(after_repeats), conv(padding=(0, 1, 1))], 2, [COPIES], (2, 3, 3)),
     "pointwise": lambda: ([nn.Upsample(scale_factor=2), conv(1)], 2, [POINTWISE], (1, 1, 1)),
+    "pointwise, first frame": lambda: ([Apply(upsample_first_frame_apart), conv(1)], 3, [POINTWISE], (1, 1, 1)),
     "images": lambda: ([Apply(upsample_frames_as_images), nn.Conv2d(8, 4, 3, padding=1)], 2, [PHASES], (1, 4, 4)),
     "first frame": lambda: ([Apply(upsample_first_frame_apart), causal("replicate"), conv()], 3, [PHASES], (4, 4, 4)),
     "one image": lambda: (
@@ -150,6 +151,21 @@ def test_random_layers(device, seed, launches, full_float32, whatever_the_cost):
 def test_weights_are_summed_only_where_that_pays(side, rules):
     model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(128, 128, 3, padding=1)).bfloat16()
     assert rules_and_kernels(model, torch.empty(2, 128, side, side, dtype=torch.bfloat16), H100)[0] == rules
+
+
+@torch.no_grad()
+def test_maps_that_modulate_a_norm_are_computed_small():
+    class Modulating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.scale, self.shift = nn.GroupNorm(8, 128), nn.Conv3d(16, 128, 1), nn.Conv3d(16, 128, 1)
+
+        def forward(self, x, latents):
+            latents = upsample_first_frame_apart(latents)
+            return self.norm(x) * self.scale(latents) + self.shift(latents)
+
+    inputs = [torch.empty(1, *size, dtype=torch.bfloat16) for size in [(128, 5, 128, 128), (16, 3, 64, 64)]]
+    assert [POINTWISE in each.rules for each in decide(Modulating().bfloat16(), inputs, H100)] == [True, True]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])

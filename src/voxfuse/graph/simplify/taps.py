@@ -16,9 +16,20 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 from voxfuse import ops
 from voxfuse.config import DTYPE_NAMES, CompileSettings
 from voxfuse.graph.match import nodes
-from voxfuse.graph.match.aten_ops import is_cast
+from voxfuse.graph.match.aten_ops import is_cast, read_pointwise
 from voxfuse.graph.match.convolution import RANK, ConvNode, note_rule, read_conv_node, unsupported_reason
-from voxfuse.graph.match.nodes import Builder, aten, device_of, hint, prims, reads_strides, same, shape, value
+from voxfuse.graph.match.nodes import (
+    Builder,
+    aten,
+    device_of,
+    hint,
+    is_volume,
+    prims,
+    reads_strides,
+    same,
+    shape,
+    value,
+)
 from voxfuse.graph.simplify.stretching import Stretch, Stretched, emit_stretched, read_padded
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.problem import RegionProblem
@@ -104,9 +115,11 @@ def sum_taps_on_copies(layer: _Layer) -> _Layer | None:
 def convolve_before_upsampling(layer: _Layer) -> _Layer | None:
     """A pointwise convolution gives the same result for each copy of a position."""
     c, axes = layer.convolution, layer.input.axes
-    only_repeats = all(each.before == 0 and same(each.after, 0) for each in axes)
-    if prod(c.kernel + c.stride) > 1 or not only_repeats or all(each.factor == 1 for each in axes):
+    has_zeros = any(each.edge == "Zeros" for each in axes)
+    if prod(c.kernel + c.stride) > 1 or has_zeros or all(each.factor == 1 for each in axes):
         return None
+    # With an edge a crop is gathered too. A slice would be a view, and could not have the strides of the old result.
+    axes = tuple(each if each.before == 0 and same(each.after, 0) else replace(each, edge="Replicate") for each in axes)
     source = layer.input.source
     return replace(layer, input=Stretched.plain(source), size=triple(shape(source)[2:]), upsampling=axes)
 
@@ -159,6 +172,11 @@ def sum_taps_by_phase(layer: _Layer) -> _Layer | None:
 RULES = (drop_taps_on_zeros, sum_taps_on_copies, convolve_before_upsampling, sum_taps_by_phase)
 
 
+def _joins_volumes(node: Node) -> bool:
+    """Such a node takes a pass over memory in any case, and that pass can read one operand through an upsampling."""
+    return bool(read_pointwise(node)) and sum(map(is_volume, node.all_input_nodes)) > 1
+
+
 def _seconds(layer: _Layer, conv: ConvNode, settings: CompileSettings) -> float:
     """Estimates the convolution and the passes that it needs, in the layout that most of them will get."""
     c, axes, device = layer.convolution, layer.input.axes, device_of(conv.node)
@@ -186,7 +204,7 @@ def _seconds(layer: _Layer, conv: ConvNode, settings: CompileSettings) -> float:
         seconds = min(seconds, writing + model.pytorch_seconds(problem(c, input)))
     if layer.sums_weights:
         seconds += pass_seconds((prod(conv.convolution.weight_shape) + prod(c.weight_shape)) * input.element_bytes)
-    if layer.upsampling:
+    if layer.upsampling and not all(map(_joins_volumes, conv.node.users)):
         seconds += pass_seconds(sum(dense(c.out_channels, size).bytes for size in (layer.size, shape(conv.node)[2:])))
     return seconds
 
