@@ -78,3 +78,21 @@ def test_strict_leaves_to_pytorch_what_it_cannot_run(compile):
     with voxfuse.strict(), voxfuse.watch() as seen:
         assert torch.equal(model(input), torch.conv2d(input, model.weight, model.bias))
     assert "Conv2d 2 -> 2, kernel 1x1: there are no kernels for torch.float64" in str(seen)
+
+
+@torch.no_grad()
+def test_a_stage_may_fit_only_with_rows_as_the_depth(device, launches):
+    """Upright, a thread would hold the sums of 128 channels for each of four output phases."""
+    model = nn.Sequential(nn.ConvTranspose2d(32, 128, 3, 2, 1, 1), Apply(lambda y: y.amin(1, keepdim=True)))
+    model, input = model.to(device, torch.float16), torch.randn(2, 32, 5, 6).to(device, torch.float16)
+    (decision,) = decide(model, [input])
+    assert decision.problem.region.reduces_channels
+    assert_matches_float64(model, [input], backward=False, tolerance=1e-3)
+    assert len(launches) == 1
+
+
+@torch.no_grad()
+def test_a_layer_is_left_to_cudnn_only_where_no_transposition_follows():
+    pointwise, input = nn.Conv2d(64, 128, 1, bias=False), torch.empty(16, 64, 256, 256)
+    separable = nn.Sequential(nn.Conv2d(64, 64, 3, groups=64, bias=False), pointwise)
+    assert [bool(decide(model, [input], H100)[-1].fallback) for model in (pointwise, separable)] == [True, False]

@@ -113,10 +113,11 @@ def test_rule(device, seed, launches, full_float32, monkeypatch, rule):
     [
         lambda: [nn.BatchNorm3d(16), Apply(lambda t: t - t.mean((2, 3, 4), keepdim=True))],
         lambda: [nn.Tanh(), Apply(lambda t: t.flatten(2).softmax(2).view(t.shape))],
+        lambda: [Apply(lambda t: (t + nn.functional.group_norm(t, 4).tanh()).logsumexp(1))],
     ],
-    ids=["mean after a norm", "softmax"],
+    ids=["mean after a norm", "softmax", "residual around a norm"],
 )
-def test_a_second_statistic_needs_no_run_of_its_own(device, launches, full_float32, layers):
+def test_one_run_for_the_statistics_and_one_for_the_rest(device, launches, full_float32, layers):
     model = randomise(nn.Sequential(nn.Conv3d(1, 16, 1), *layers())).to(device)
     samples = 256 if device.type == "cuda" else 2
     assert_matches_float64(model, [torch.randn(samples, 1, 8, 32, 32, device=device)], backward=False, tolerance=3e-5)

@@ -108,9 +108,17 @@ def convolution_seconds(problem: Problem, gpu: Gpu) -> float:
     return _forward_seconds(problem, gpu) if isinstance(problem, RegionProblem) else _wgrad_seconds(problem, gpu)
 
 
+def _changes_layout(problem: RegionProblem) -> bool:
+    """cuDNN writes its output in the layout of its input, whichever the next kernel wants."""
+    steps = [each.strides[CHANNEL] for each in (problem.input, problem.outputs[0])]
+    return min(steps) == 1 < max(steps)
+
+
 def epilogue_seconds(problem: Problem, gpu: Gpu) -> float:
     """Returns the time of the one pass through memory in which PyTorch would at best do the rest of a region."""
-    if isinstance(problem, WgradProblem) or (len(problem.region.exprs) == 1 and problem.region.outputs[0].is_store):
+    if isinstance(problem, WgradProblem):
+        return 0
+    if len(problem.region.exprs) == 1 and problem.region.outputs[0].is_store and not _changes_layout(problem):
         return 0
     moved = _stored_bytes(problem) + sum(layout.bytes for layout in (*problem.operands, *problem.outputs))
     return moved / gpu.bandwidth + LAUNCH_SECONDS

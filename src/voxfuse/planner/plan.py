@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from voxfuse.ir.orientation import orientations, turned
-from voxfuse.ir.problem import Problem, Schedule, WgradProblem
+from voxfuse.ir.problem import Problem, RegionProblem, Schedule, WgradProblem
 from voxfuse.planner.arch import Gpu
 from voxfuse.planner.conv import search as conv_search
 from voxfuse.planner.conv.kernel import ConvKernel
@@ -82,14 +82,16 @@ def search_plans(problem: Any, gpu: Gpu) -> list[Plan[Any]]:
     Plans of one GEMM differ less than the cost model may be wrong by, so these are the ones that are worth timing.
     `voxfuse.ops.plans` caches the result.
     """
-    plans = [
-        _plan(problem, gpu, orientation, *candidate)
-        for orientation in orientations(problem)
-        for candidate in _search_for(problem).shortlist(turned(problem, orientation), gpu)
-    ]
-    if not plans:
-        raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.convolution}")
-    return sorted(plans, key=lambda plan: plan.schedule.seconds)
+    # An estimate leaves out the spills of a last resort, so none may compete with a kernel of another orientation.
+    for last_resort in (False, True):
+        plans = [
+            _plan(problem, gpu, orientation, *candidate)
+            for orientation in orientations(problem)
+            for candidate in _search_for(problem).shortlist(turned(problem, orientation), gpu, last_resort)
+        ]
+        if plans:
+            return sorted(plans, key=lambda plan: plan.schedule.seconds)
+    raise RuntimeError(f"voxfuse has no kernel for this epilogue of {problem.convolution}")
 
 
 def all_plans(problem: Any, gpu: Gpu) -> Iterator[Plan[Any]]:
@@ -97,3 +99,8 @@ def all_plans(problem: Any, gpu: Gpu) -> Iterator[Plan[Any]]:
     for orientation in orientations(problem):
         for candidate in _search_for(problem).candidates(turned(problem, orientation), gpu):
             yield _plan(problem, gpu, orientation, *candidate)
+
+
+def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
+    """Returns whether some kernel holds this region's epilogue without spilling registers."""
+    return any(all_plans(problem, gpu))

@@ -29,7 +29,7 @@ from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, sam
 from voxfuse.graph.match.provenance import lies_on, normalises_row, reduces_channels
 from voxfuse.graph.simplify.canonicalize import is_canonical
 
-NEEDS_STATISTIC = "it needs a statistic of the whole output first"
+_NEEDS_STATISTIC = "it needs a statistic of the whole output first"
 _NO_TILING, _NO_STAGE = "no tiling has the registers for it", "kernels have no stage for it"
 
 
@@ -46,6 +46,16 @@ class FusionGroup:
 
     def outside_users(self, member: Node) -> list[Node]:
         return [user for user in member.users if user in self.refusals or user.op == "output"]
+
+    def waiting(self) -> set[Node]:
+        """Returns the nodes that need a statistic first, and those that follow from them pointwise, as a residual."""
+        found = {node for node, reason in self.refusals.items() if reason == _NEEDS_STATISTIC}
+        pending = list(found)
+        while pending:
+            following = {user for user in pending.pop().users if read_pointwise(user)} - found
+            found |= following
+            pending += following
+        return found
 
     def row_norms(self) -> list[Node]:
         return list(filter(normalises_row, self.members))
@@ -67,7 +77,7 @@ def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node
     if not is_float(operand) or value(operand).device != value(conv.node).device:
         return "an operand is not a float tensor on the same device"
     if operand in descendants:
-        return "an operand comes from outside the kernel but depends on it" if is_volume(operand) else NEEDS_STATISTIC
+        return "an operand comes from outside the kernel but depends on it" if is_volume(operand) else _NEEDS_STATISTIC
     is_recomputed = inductor_can_fuse(operand) and all(map(inductor_can_fuse, operand.users))
     if is_volume(operand) and lies_on(operand, conv) and is_recomputed and not is_materialized(operand, conv.node):
         return "a full-size operand would have to be written to memory first"

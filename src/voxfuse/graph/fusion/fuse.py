@@ -15,7 +15,7 @@ from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.aliasing import outputs_kept_apart
 from voxfuse.graph.fusion.backward import undecided_conv
 from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
-from voxfuse.graph.fusion.epilogue import NEEDS_STATISTIC, FusionGroup, grow_group
+from voxfuse.graph.fusion.epilogue import FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
 from voxfuse.graph.fusion.fp8 import Fp8Candidate
 from voxfuse.graph.fusion.lower import Lowering
@@ -30,7 +30,8 @@ from voxfuse.graph.match.provenance import reduces_channels
 from voxfuse.graph.report import Decision
 from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
-from voxfuse.planner.conv.search import can_fuse, suits_winograd
+from voxfuse.planner.conv.search import suits_winograd
+from voxfuse.planner.plan import can_fuse
 
 
 def _largest_that_fits(
@@ -77,8 +78,9 @@ def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
     """Returns whether the output is stored only to wait for a statistic, and a second run would cost less."""
     group = lowering.group
     users = [user for node in group.stored for user in group.outside_users(node)]
-    waiting = all(group.refusals.get(user) == NEEDS_STATISTIC for user in users)
-    if not (group.reduced and users and waiting and all(map(group.outside_users, group.stored))):
+    if not (group.reduced and users and all(map(group.outside_users, group.stored))):
+        return False
+    if not group.waiting().issuperset(users):
         return False
     if any(map(is_compared, group.members)):  # The second run may add up its products in another order.
         return False

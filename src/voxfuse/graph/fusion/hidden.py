@@ -30,7 +30,7 @@ from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import CHANNELS_LAST, Region, as_text, first_columns
 from voxfuse.ops.timers import CostModel
 from voxfuse.planner.conv.hidden import BLOCK_WIDTH, CHUNK_CHANNELS, MOST_CHANNELS
-from voxfuse.planner.conv.search import can_fuse
+from voxfuse.planner.plan import can_fuse
 
 _RULE = "keep the hidden layer in registers"
 # A folded layer cannot fall back, so its kernel must still fit with a bias, and with the tile of another layout.

@@ -35,7 +35,7 @@ from voxfuse.graph.match.nodes import (
 from voxfuse.graph.match.provenance import Provenance
 from voxfuse.graph.simplify.canonicalize import is_canonical
 from voxfuse.ir.region import Expr, Output, Region, Triple, triple
-from voxfuse.planner.conv.search import can_fuse
+from voxfuse.planner.plan import can_fuse
 
 _MOST_SLICES, _FEWEST_ADJACENT = 32, 1024
 

@@ -20,7 +20,7 @@ from voxfuse.ir.problem import RegionProblem
 from voxfuse.ir.region import Convolution, Expr, Output, Region, Triple, triple
 from voxfuse.ops.plans import best_plan
 from voxfuse.planner.arch import LAUNCH_SECONDS
-from voxfuse.planner.conv.search import can_fuse
+from voxfuse.planner.plan import can_fuse
 
 
 def _pooled(c: Convolution, window: Triple) -> Convolution | None:

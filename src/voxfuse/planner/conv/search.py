@@ -311,11 +311,6 @@ def candidates(problem: RegionProblem, gpu: Gpu) -> Iterator[Candidate]:
         yield from _tilings(problem, gpu, gemm)
 
 
-def can_fuse(problem: RegionProblem, gpu: Gpu) -> bool:
-    """Returns whether some kernel holds this region's epilogue without spilling registers."""
-    return any(candidates(problem, gpu))
-
-
 def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
     """Returns the GEMMs that do best on a few arrangements, which takes a fraction of the time that all of them do."""
     trials, lowest = [], inf
@@ -330,14 +325,11 @@ def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
     return [gemm for _, gemm in (trials[:_GEMMS_SEARCHED] if lowest < inf else trials)]
 
 
-def shortlist(problem: RegionProblem, gpu: Gpu) -> list[Candidate]:
+def shortlist(problem: RegionProblem, gpu: Gpu, last_resort: bool) -> list[Candidate]:
     """Returns the best kernel of each promising GEMM. The last resort is im2col on all axes, which fits any filter."""
-    for last_resort in (False, True):
-        gemms = _gemms(problem, last_resort) if last_resort else _promising_gemms(problem, gpu)
-        tilings = [list(_tilings(problem, gpu, gemm, last_resort=last_resort)) for gemm in gemms]
-        if found := [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]:
-            return found
-    return []
+    gemms = _gemms(problem, last_resort) if last_resort else _promising_gemms(problem, gpu)
+    tilings = [list(_tilings(problem, gpu, gemm, last_resort=last_resort)) for gemm in gemms]
+    return [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]
 
 
 def choices_of(kernel: ConvKernel) -> Choices:

@@ -193,19 +193,17 @@ def candidates(problem: WgradProblem, gpu: Gpu) -> Iterator[Candidate]:
     return _tilings(problem, gpu, _tile_pairs(problem, last_resort=False), _k_tiles(problem))
 
 
-def shortlist(problem: WgradProblem, gpu: Gpu) -> list[Candidate]:
+def shortlist(problem: WgradProblem, gpu: Gpu, last_resort: bool) -> list[Candidate]:
     """Returns the best kernel of each promising pair. The last resort is im2col on all axes, which fits any filter."""
 
     def trial(pair: TilePair) -> float:
         k_tiles = _k_tiles(problem, _TRIAL_K_TILES, _TRIAL_FLAT_K_TILES)
         return min((each.schedule.seconds for each in _tilings(problem, gpu, [pair], k_tiles)), default=inf)
 
-    promising = sorted(_tile_pairs(problem, last_resort=False), key=trial)[:_PAIRS_SEARCHED]
-    for pairs in (promising, _tile_pairs(problem, last_resort=True)):
-        tilings = [list(_tilings(problem, gpu, [pair], _k_tiles(problem))) for pair in pairs]
-        if found := [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]:
-            return found
-    return []
+    pairs = _tile_pairs(problem, last_resort)
+    promising = pairs if last_resort else sorted(pairs, key=trial)[:_PAIRS_SEARCHED]
+    tilings = [list(_tilings(problem, gpu, [pair], _k_tiles(problem))) for pair in promising]
+    return [min(each, key=lambda candidate: candidate.schedule.seconds) for each in tilings if each]
 
 
 def _warps_choice(warps: WarpLayout) -> tuple[int, ...]:
