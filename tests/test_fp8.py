@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import voxfuse
 from voxfuse import config
+from voxfuse.api.explain import decide
 from voxfuse.graph.fusion import fp8
 from voxfuse.ir.dtypes import FP8
 from voxfuse.ir.layout import Layout
@@ -152,6 +153,38 @@ def test_a_norm_over_the_channels_saves_the_search_for_the_peak(
     assert all(relative_error(*pair) < TOLERANCE for pair in zip(output, exact, strict=True))
     assert search.call_count == measured
     assert ["Float8" in program.source for program in launches] == [True]
+
+
+class Chunked(nn.Module):
+    """Two causal layers with a norm between them run on one chunk after another, and the second caches its frames."""
+
+    def __init__(self, channels, returns_cache):
+        super().__init__()
+        self.first, self.wide = nn.Conv3d(4, channels, 1), nn.Conv3d(channels, 16, 3, padding=(0, 1, 1))
+        self.gain, self.returns_cache = nn.Parameter(torch.randn(channels, 1, 1, 1)), returns_cache
+
+    def forward(self, x):
+        results, cache = [], None
+        for chunk in x.chunk(2, 2):
+            y = functional.silu(functional.normalize(self.first(chunk), dim=1) * self.gain)
+            results.append(self.wide(y if cache is None else torch.cat([cache, y], 2)))
+            cache = y[:, :, -2:].clone()
+        return (*results, *[cache] * self.returns_cache)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("channels", "returns_cache"), [(16, False), (48, True)])
+def test_a_kernel_writes_fp8_for_the_next_layer(device, launches, narrow_layers, full_float32, channels, returns_cache):
+    model, x = Chunked(channels, returns_cache).to(device), torch.randn(2, 4, 6, 4, 8, device=device)
+    exact = with_rounded_operands(model, "wide")(x.double())
+    voxfuse.optimize(model, precision="fp8")
+    written = [[output.dtype for output in each.problem.region.outputs] for each in decide(model, [x])]
+    assert written == [[FP8], ["float32"], ["float32"] * returns_cache + [FP8], ["float32"]]
+    with patch.object(fp8, "_rounded", wraps=fp8._rounded) as rounding:
+        outputs = model(x)
+    assert rounding.call_count == 4, "the weight and the new frames of each chunk, but not the cached frames"
+    assert all(relative_error(*pair) < TOLERANCE for pair in zip(outputs, exact, strict=True))
+    assert ["Float8" in program.source for program in launches] == [True] * 4
 
 
 @torch.no_grad()

@@ -79,10 +79,12 @@ class Libdevice:
 
 
 def _convert(values, source, target, rounding, convert=interpreter._convert_float):
-    """The interpreter's own conversion to bfloat16 truncates."""
-    if (source, target) != (tl.float32, tl.bfloat16):
+    """The interpreter's own conversions to bfloat16 and FP8 do not round to the nearest."""
+    narrow = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+    if source != tl.float32 or target not in narrow:
         return convert(values, source, target, rounding)
-    return torch.from_numpy(numpy.array(values)).bfloat16().view(torch.uint16).numpy()
+    dtype, bits = narrow[target]
+    return torch.from_numpy(numpy.array(values)).to(dtype).view(bits).numpy()
 
 
 def _reduce_by_halves(self, operands):

@@ -2,12 +2,14 @@
 
 Inductor rounds the input and the weight in the passes before the kernel, and the epilogue scales the sums back. Each
 sample and each output channel gets its scale from its own largest value in that call, so nothing is calibrated.
-After a norm over the channels, a bound stands in for that value, and the pass that would find it is saved.
+After a norm over the channels, a bound stands in for that value, and the pass that would find it is saved. Such a scale
+is known early, so fp8_stores.py can move the rounding into the kernel that computes the input.
 """
 
 from dataclasses import dataclass
 from functools import partial, reduce
 from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -17,9 +19,9 @@ from voxfuse.graph.fusion.prologue import PrologueCandidate
 from voxfuse.graph.match.bounds import Bound, Sources, sources_of
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node
 from voxfuse.graph.match.materialization import cone_of
-from voxfuse.graph.match.nodes import Builder, aten, device_of, layout_hint, order_of, prims, shape
+from voxfuse.graph.match.nodes import Builder, aten, device_of, layout_hint, named_arguments, order_of, prims, shape
 from voxfuse.ir.dtypes import FP8
-from voxfuse.ir.layout import CHANNEL, Layout
+from voxfuse.ir.layout import CHANNEL, DEPTH, Layout
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
 from voxfuse.planner.tile import fills_cells
@@ -27,13 +29,44 @@ from voxfuse.planner.tile import fills_cells
 _FEWEST_CHANNELS = 96
 _LARGEST_FP8 = 448.0
 _SMALLEST_PEAK = 2.0**-50  # A tensor of zeros needs a scale too, and the product of two scales must not underflow.
-_SOURCES = "voxfuse sources"
+_SOURCES, _SHARED, _ROUNDING = "voxfuse sources", "voxfuse shared", "voxfuse rounding"
 
 
 def note_bounds(graph: Graph, settings: CompileSettings) -> None:
     """This comes before fusion, which hides a norm in the epilogue of the convolution before it."""
     for conv in filter(None, map(read_conv_node, graph.nodes if settings.precision else ())):
         conv.node.meta[_SOURCES] = sources_of(conv.input)
+
+
+class _SharingBuilder(Builder):
+    """Reuses a node that it has built before. A decoder calls each layer for every chunk, with the same scales."""
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = super().__call__(target, *args, **kwargs)
+        inputs = node.all_input_nodes
+        for earlier in inputs[0].users if inputs else node.graph.find_nodes(op=node.op, target=target):
+            if _SHARED in earlier.meta and (earlier.target, earlier.args, earlier.kwargs) == (
+                target,
+                node.args,
+                node.kwargs,
+            ):
+                node.graph.erase_node(node)
+                return earlier
+        node.meta[_SHARED] = True
+        return node
+
+
+class Rounding(NamedTuple):
+    """Its result is a channels-last FP8 copy of tensor * factor, and the factor does not depend on the tensor."""
+
+    result: Node
+    tensor: Node
+    factor: Node
+
+
+def early_roundings(graph: Graph) -> list[Rounding]:
+    casts = graph.find_nodes(op="call_function", target=prims.convert_element_type.default)
+    return [Rounding(cast, *cast.meta[_ROUNDING]) for cast in casts if _ROUNDING in cast.meta]
 
 
 def _scale(build: Builder, peak: Node) -> Node:
@@ -68,10 +101,29 @@ def _value_of(build: Builder, bound: Bound, one: Node) -> Node:
     return reduce(partial(build, aten.add.Tensor), (term(*each) for each in bound))
 
 
-def _rounded(build: Builder, tensor: Node, scale: Node, layout: torch.memory_format) -> Node:
-    scaled = build(aten.mul.Tensor, build.cast(tensor, torch.float32), build(aten.reciprocal.default, scale))
+def _rounded(build: Builder, tensor: Node, factor: Node, layout: torch.memory_format) -> Node:
+    scaled = build(aten.mul.Tensor, build.cast(tensor, torch.float32), factor)
     ordered = build(aten.clone.default, scaled, memory_format=layout)
     return build(prims.convert_element_type.default, ordered, getattr(torch, FP8))
+
+
+def _earlier_rounding(build: Builder, piece: Node, known: dict[Node, Node]) -> Node | None:
+    """Finds the piece in an FP8 copy that the graph has already, as it does for the frames that a layer has cached."""
+    if piece in known:
+        return known[piece]
+    is_frames = piece.target is aten.slice.Tensor and piece.args[1] == DEPTH and named_arguments(piece)["step"] == 1
+    if not (is_frames or piece.target is aten.clone.default):
+        return None
+    whole = _earlier_rounding(build, piece.all_input_nodes[0], known)
+    return build(aten.slice.Tensor, whole, *piece.args[1:]) if whole and is_frames else whole
+
+
+def _rounded_early(build: Builder, piece: Node, factor: Node) -> Node:
+    known = {each.tensor: each.result for each in early_roundings(piece.graph) if each.factor is factor}
+    if not (result := _earlier_rounding(build, piece, known)):
+        result = _rounded(build, piece, factor, torch.channels_last_3d)
+        result.meta[_ROUNDING] = piece, factor
+    return result
 
 
 @dataclass(frozen=True)
@@ -100,18 +152,22 @@ class Fp8Candidate(PrologueCandidate):
         """Estimates what the passes that find the scales and round the operands add to those that run anyway."""
         return 3 * LAUNCH_SECONDS + (3 * self.layout.bytes + 5 * prod(self.convolution.weight_shape)) / gpu.bandwidth
 
-    def _peaks(self, build: Builder, conv: ConvNode) -> list[Node]:
+    def _peaks(self, build: Builder, sharing: Builder, conv: ConvNode) -> list[Node]:
         if not self.sources:
             return [_peak_of_each_sample(build, piece, conv.node) for piece in self.tensors]
         options = {"dtype": torch.float32, "device": device_of(conv.node)}
-        one = build(aten.full.default, [shape(conv.node)[0], 1, 1, 1, 1], 1, **options)
-        bounds = [_value_of(build, bound, one) for bound in self.sources.bounds]
+        one = sharing(aten.full.default, [shape(conv.node)[0], 1, 1, 1, 1], 1, **options)
+        bounds = [_value_of(sharing, bound, one) for bound in self.sources.bounds]
         return bounds + [_peak_of_each_sample(build, piece, conv.node) for piece in self.sources.inputs]
 
     def region_arguments(self, build: Builder, conv: ConvNode) -> tuple[list[Node], Node, list[Node]]:
-        of_input = _scale(build, reduce(partial(build, aten.maximum.default), self._peaks(build, conv)))
-        summed_axes = [int(not self.convolution.transposed), 2, 3, 4]
-        of_weight = _scale(build, build(aten.amax.default, _magnitudes(build, conv.weight), summed_axes, True))
-        both = build(aten.mul.Tensor, of_input, build.reshape(of_weight, (1, self.convolution.out_channels, 1, 1, 1)))
-        pieces = [_rounded(build, piece, of_input, torch.channels_last_3d) for piece in self.tensors]
-        return pieces, _rounded(build, conv.weight, of_weight, torch.contiguous_format), [both]
+        """Only the scales are shared among the calls of a layer. Its rounded weights would take too much memory."""
+        sharing, c = _SharingBuilder(conv.node), self.convolution
+        of_input = _scale(sharing, reduce(partial(sharing, aten.maximum.default), self._peaks(build, sharing, conv)))
+        peaks = sharing(aten.amax.default, _magnitudes(sharing, conv.weight), [int(not c.transposed), 2, 3, 4], True)
+        of_weight = _scale(sharing, peaks)
+        both = sharing(aten.mul.Tensor, of_input, sharing.reshape(of_weight, (1, c.out_channels, 1, 1, 1)))
+        for_input, for_weight = (sharing(aten.reciprocal.default, scale) for scale in (of_input, of_weight))
+        round_piece = _rounded_early if self.sources else partial(_rounded, layout=torch.channels_last_3d)
+        pieces = [round_piece(build, piece, for_input) for piece in self.tensors]
+        return pieces, _rounded(build, conv.weight, for_weight, torch.contiguous_format), [both]

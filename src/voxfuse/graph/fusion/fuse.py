@@ -18,6 +18,7 @@ from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.epilogue import FusionGroup, grow_group
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
 from voxfuse.graph.fusion.fp8 import Fp8Candidate
+from voxfuse.graph.fusion.fp8_stores import store_in_fp8
 from voxfuse.graph.fusion.lower import Lowering
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
 from voxfuse.graph.match.aten_ops import is_reshape, read_pointwise
@@ -132,10 +133,11 @@ def _in_fp8(
     return lowering, replace(decision, seconds=seconds, is_measured=timer.is_measured(problem))
 
 
-def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
+def fuse(conv: ConvNode, settings: CompileSettings) -> tuple[Node, Decision]:
+    """Returns the node that runs the convolution now, and what was decided."""
     decision, rules = undecided_conv(conv), list(rules_of(conv.node))
     if reason := unsupported_reason(conv.convolution, conv.input, conv.weight, settings):
-        return replace(decision, fallback=reason)
+        return conv.node, replace(decision, fallback=reason)
     timer, plain = timer_of(settings, device_of(conv.node)), PrologueCandidate.plain(conv.input, conv.convolution)
     choices = list(prologue_candidates(conv.input, conv.convolution, conv.node))
     group = _fastest_group(conv, choices, settings)
@@ -154,7 +156,7 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         lowering = Lowering(group, candidate)
     else:
         prepare_for_cudnn(conv)
-        return replace(decision, rules=tuple(rules), is_decided_at_run_time=conv.node.target is ops.convolve)
+        return conv.node, replace(decision, rules=tuple(rules), is_decided_at_run_time=conv.node.target is ops.convolve)
 
     if _should_recompute(lowering, settings):
         _recompute(lowering.group)
@@ -173,17 +175,17 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> Decision:
         rules=tuple(dict.fromkeys(rules + ["skip unread outputs"] * (prod(problem.size) < prod(problem.full_size)))),
         stops=tuple(dict.fromkeys(stop for node, reason in group.refusals.items() for stop in _stops(node, reason))),
     )
-    lowering.install(plan)
-    return decision
+    return lowering.install(plan), decision
 
 
 def fuse_regions(graph: Graph, settings: CompileSettings) -> list[Decision]:
     """Fuses the convolutions in order. It searches again after each, since fusing one may add a second run of it."""
-    decisions, seen = [], set()
+    decisions, seen = dict[Node, Decision](), set()
     with outputs_kept_apart(graph):
         while conv := next(filter(None, (read_conv_node(node) for node in graph.nodes if node not in seen)), None):
             seen.add(conv.node)
             if conv.node.users:
-                decisions.append(fuse(conv, settings))
+                decisions.update([fuse(conv, settings)])
                 stable_topological_sort(graph)
-    return decisions
+        store_in_fp8(graph, decisions, settings)
+    return list(decisions.values())

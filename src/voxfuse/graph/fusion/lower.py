@@ -86,7 +86,7 @@ class Lowering:
 
     def _rounded(self, expr: int, node: Node) -> int:
         rounding = ROUNDINGS.get(value(node).dtype)
-        return self._add(Expr(rounding, (expr,))) if rounding else expr
+        return self._add(Expr(rounding, (expr,))) if rounding and self._exprs[expr].operation != rounding else expr
 
     def _index_of(self, argument: Any) -> int:
         if (constant := read_constant(argument)) is not None:
@@ -147,8 +147,8 @@ class Lowering:
         operands = self.candidate.scale_layout, *(layout_hint(operand, after) for operand, after in self._operands)
         return self.group.conv.problem(self.region, self.candidate.layout, tuple(filter(None, operands)), settings)
 
-    def install(self, plan: Plan[Any]) -> None:
-        """Replaces the group's nodes with a call of `run_region`.
+    def install(self, plan: Plan[Any]) -> Node:
+        """Replaces the group's nodes with a call of `run_region`, and returns that.
 
         The new nodes may come before their operands, so the caller must sort the graph.
         """
@@ -169,3 +169,4 @@ class Lowering:
             node.replace_all_uses_with(result)
         for node in self._results:
             erase_if_dead(node)
+        return call

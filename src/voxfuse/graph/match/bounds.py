@@ -120,6 +120,8 @@ def _pieces(node: Node) -> list[Node]:
     """Goes back through what only moves values within a sample."""
     if cat := read_cat(node):
         return [piece for part in cat[1] for piece in _pieces(part)]
+    if node.target is aten.unsqueeze.default and (frame := node.all_input_nodes[0]).target is aten.select.int:
+        return _pieces(frame.all_input_nodes[0]) if node.args[1] == frame.args[1] == 2 else [node]
     is_slice = node.target is aten.slice.Tensor and node.args[1:2] in ((1,), (2,), (3,), (4,))
     is_copy = is_cast(node) or packet(node) is aten.clone
     is_moved = is_slice or is_copy or read_padding(node) is not None or read_upsampling(node)

@@ -44,10 +44,12 @@ VF_DEVICE Packet<Count * sizeof(T)> pack(const float (&values)[Count]) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) packet.at[i] = float_bits(values[i]);
   } else if constexpr (kSame<T, Float8>) {
+    static_assert(Count % 2 == 0, "FP8 is converted and stored in pairs");
 #pragma unroll
-    for (int i = 0; i < Count; i += 4)
-      packet.at[i / 4] =
-          narrow_to_bytes<T>(values[i], values[i + 1]) | narrow_to_bytes<T>(values[i + 2], values[i + 3]) << 16;
+    for (int i = 0; i < Count; i += 2) {
+      const unsigned pair = narrow_to_bytes<T>(values[i], values[i + 1]);
+      packet.at[i / 4] = i % 4 ? packet.at[i / 4] | pair << 16 : pair;
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < Count; i += 2) packet.at[i / 2] = narrow_pair<T>(values[i], values[smaller(i + 1, Count - 1)]);
