@@ -225,6 +225,18 @@ def test_an_operand_for_each_channel_is_computed_once(launches):
     assert len(launches) == 2
 
 
+@pytest.mark.parametrize(("step", "is_stored"), [(1, True), (3, False)])
+def test_a_tensor_is_stored_whole_if_layers_read_overlapping_windows_of_it(step, is_stored):
+    def windows(x, weight):
+        clip = x.exp()
+        return [nn.functional.conv3d(clip[:, :, start : start + 3], weight) for start in range(0, 4, step)]
+
+    graph = make_fx(windows, tracing_mode="fake")(torch.ones(1, 2, 6, 4, 5), torch.ones(2, 2, 3, 1, 1)).graph
+    mark_stored_values(graph)
+    (clip,) = graph.find_nodes(op="call_function", target=torch.ops.aten.exp.default)
+    assert bool(clip.meta.get(REALIZE)) == is_stored
+
+
 def test_small_values_are_gathered_into_one_operator():
     graph = make_fx(lambda *weights: [weight * 0.5 for weight in weights], tracing_mode="fake")(*torch.ones(4, 3)).graph
     batch_small_values(graph)

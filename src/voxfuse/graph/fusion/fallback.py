@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from voxfuse import ops
+from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.aten_ops import is_cast, is_float
 from voxfuse.graph.match.convolution import CONVOLUTIONS, RANK, SPATIAL_ARGUMENTS, ConvNode
 from voxfuse.graph.match.nodes import (
@@ -36,8 +37,10 @@ def _split_off_bias(conv: ConvNode, bias: Node) -> None:
 
 
 def _convert_weight(conv: ConvNode) -> None:
+    """The conversion takes over a parameter's cast. The cast of a computed weight is free in Inductor's pass."""
     weight = conv.weight
-    source = weight.all_input_nodes[0] if is_cast(weight) and is_float(weight.all_input_nodes[0]) else weight
+    source = weight.all_input_nodes[0] if is_cast(weight) else weight
+    source = source if is_float(source) and base_of(source).op == "placeholder" else weight
     conv.node.update_arg(1, Builder(conv.node)(ops.convert_weight, source, value(weight).dtype, True))
     erase_if_dead(weight)
 

@@ -55,9 +55,10 @@ def _store(rounding: Rounding, call: Node, decision: Decision, settings: Compile
     }
     call.args = tuple((named_arguments(call) | changes).values())
     refresh(call, value(rounding.result).fake_mode)
-    for user in list(call.users):
-        if user.args[1] in kept:
-            user.update_arg(1, kept.index(user.args[1]))
+    results = {user.args[1]: user for user in call.users}
+    for place, each in enumerate(kept):
+        if each in results:
+            results[each].update_arg(1, place)
     replace(rounding.result, Builder(rounding.tensor)(operator.getitem, call, len(kept)))
     return changed(decision, problem=new, plan=plan, seconds=decision.seconds + added)
 

@@ -4,6 +4,7 @@ Left to itself it counts a per-channel operand as a full read, and so writes who
 through a norm. With THRESHOLDS it writes only what is marked here and what an operator needs.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial, reduce
 from math import prod
@@ -19,6 +20,7 @@ from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
+    hint,
     is_tensor,
     is_volume,
     packet,
@@ -85,6 +87,18 @@ def _long_sums(graph: Graph, stored: Collection[Node]) -> list[Node]:
     return found
 
 
+def _sliced_wholes(stored: Collection[Node]) -> list[Node]:
+    """Finds the tensors whose stored slices overlap, as when a layer runs on one window of frames after another.
+
+    Inductor would copy each slice. Once the whole is stored in the right layout, they are only views.
+    """
+    elements = Counter[Node]()
+    for node in stored:
+        if packet(node) is aten.slice:
+            elements[node.all_input_nodes[0]] += hint(value(node).numel())
+    return [whole for whole, count in elements.items() if count > hint(value(whole).numel())]
+
+
 def mark_stored_values(graph: Graph) -> None:
     stored = []
     for node in graph.nodes:
@@ -95,7 +109,7 @@ def mark_stored_values(graph: Graph) -> None:
             stored += [node] * (sum(packet(user) is aten._unsafe_index for user in node.users) > 1)
             operands = [other for other in node.all_input_nodes if is_tensor(other)]
             stored += [other for other in operands if not is_volume(other) and _is_recomputed(other)]
-    for node in stored + _long_sums(graph, set(stored)):
+    for node in stored + _sliced_wholes(set(stored)) + _long_sums(graph, set(stored)):
         if node.op == "call_function":
             node.meta[REALIZE] = True
 
