@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from voxfuse import ops
+from voxfuse._compat.inductor import GeneratedGraph
+from voxfuse.cudagraphs.wrapping import replay_lines
 from voxfuse.graph.post_grad import attention as rule
 from voxfuse.ops import attention
 from voxfuse.runtime.nvrtc import compile_with_report
@@ -63,6 +65,15 @@ def test_the_users_switches_for_narrow_sums_do_not_apply(device, kernel_runs, mo
 
 def test_the_operator_keeps_its_promises(device):
     torch.library.opcheck(ops.attend, (*torch.randn(3, 2, 2, 3, 8, device=device).half(), 0.5))
+
+
+def test_a_graph_that_holds_it_is_not_replayed():
+    def is_replayed(*operators):
+        names = [operator.name() for operator in operators]
+        return bool(replay_lines(GeneratedGraph(False, None, 0, [], [], 100, names, has_own_cuda_graphs=False)))
+
+    assert is_replayed(ops.run_region)
+    assert not is_replayed(ops.run_region, ops.attend)
 
 
 class Middle(nn.Module):

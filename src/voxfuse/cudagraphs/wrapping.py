@@ -7,8 +7,10 @@ from voxfuse._compat.inductor import GeneratedGraph
 
 _FEWEST_LAUNCHES = 16
 # These operators are safe to capture beside Inductor's kernels. They read nothing back and draw no random numbers.
+# Our attention is not among them, since it calls cuBLAS, which would keep a workspace in the recording's memory.
 _CAPTURED = re.compile(
-    r"voxfuse::.*|aten::_?(convolution|(adaptive_)?(avg|max)_pool|upsample_|(reflection|replication)_pad|empty).*"
+    r"voxfuse::(?!attend).*"
+    r"|aten::_?(convolution|(adaptive_)?(avg|max)_pool|upsample_|(reflection|replication)_pad|empty).*"
 )
 
 
