@@ -112,11 +112,12 @@ def test_a_decoder_reads_everything_in_place():
 
 @pytest.mark.parametrize("compiler", [slow(voxfuse.optimize), through_inductor])
 def test_a_unet_trains_without_writing_activations(device, launches, monkeypatch, compiler):
-    decisions, fuse = [], fusion.fuse
-    monkeypatch.setattr(fusion, "fuse", lambda *args: decisions.append(fuse(*args)) or decisions[-1])
+    fused, fuse = [], fusion.fuse
+    monkeypatch.setattr(fusion, "fuse", lambda *args: fused.append(fuse(*args)) or fused[-1])
     model, input = randomise(UNet()).to(device, torch.float16), torch.randn(2, 1, 4, 8, 8).to(device, torch.float16)
     with torch._inductor.config.patch(fx_graph_cache=False):
         assert_matches_float64(model, [input], compiler=compiler)
+    decisions = [decision for _, decision in fused]
     forward, backward = decisions[:5], decisions[5:]
     assert all("leaky_relu" in decision.read_through for decision in (forward[1], forward[3], forward[4]))
     assert "cat" in forward[3].read_through

@@ -40,7 +40,9 @@ def differences(case, network, compiled, input):
     """Returns what is certainly wrong, and the errors that a rare tie in this one input could explain."""
     plain = copy.deepcopy(network)
     exact = run(case, without_drop_ins(copy.deepcopy(plain)).double(), input.double(), None)
+    torch.set_num_threads(2)  # On one thread a CPU's pointwise convolution drops channels-last, which cuDNN keeps.
     theirs = run(case, without_drop_ins(plain), input, case.autocast)
+    torch.set_num_threads(1)
     with voxfuse.strict() if case.strict else nullcontext(), voxfuse.emulate():
         ours = run(case, compiled, input, case.autocast)
 
