@@ -89,6 +89,29 @@ def test_what_fuses_after_a_strided_transposed_layer(after, shape, is_fused):
     assert (not decision.stops) == is_fused
 
 
+AFTER_POOLS = {
+    "activation": ([nn.AvgPool2d(2), nn.Mish()], 2, "(pooled)"),
+    "global pool": ([nn.MaxPool3d(2), nn.AdaptiveAvgPool3d(1)], 3, "the mean of each pooled volume"),
+    "image": ([nn.MaxPool2d(2), nn.Hardswish(), Apply(lambda t: t.sum((1, 2, 3)))], 2, "the sum of each pooled volume"),
+    "signal": ([nn.MaxPool1d(2), nn.ELU(), Apply(lambda t: t.amin(2))], 1, "the min of each pooled volume"),
+    "needed twice": ([nn.MaxPool3d(2), Apply(lambda t: t.tanh() - t.mean((2, 3, 4), keepdim=True))], 3, "(pooled)"),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float16)], ids=str)
+@pytest.mark.parametrize("case", AFTER_POOLS)
+def test_what_follows_a_pool_runs_on_each_window(device, launches, full_float32, case, dtype):
+    layers, rank, written = AFTER_POOLS[case]
+    model = nn.Sequential(getattr(nn, f"Conv{rank}d")(2, 6, 3), nn.Tanh(), *layers).to(device, dtype)
+    input = torch.randn(2, 2, *(7, 9, 21)[-rank:]).to(device, dtype)
+    with torch.no_grad():
+        (decision,) = decide(model, [input])
+    assert written in str(decision)
+    assert (len(decision.problem.region.outputs[0].after) > 1) == (case in ("activation", "image", "signal"))
+    assert_matches_float64(model, [input], backward=False, tolerance=3e-5 if dtype == torch.float32 else 1e-3)
+    assert len(launches) == 1
+
+
 def test_a_softmax_over_the_volume_gathers_both_statistics_at_once(device, launches, full_float32):
     """The channels are masked in part, masked whole, infinite at one position, and far from zero."""
     mask = torch.zeros(5, 3, 4, 9, device=device)

@@ -118,6 +118,8 @@ def reduce_exactly(values, output):
         length = window or values.shape[axis]
         windows = values.split(length, axis)[: None if output.ragged else values.shape[axis] // length]
         values = torch.stack([REDUCTIONS[output.reduction](each, axis) for each in windows], axis)
+    if output.statistic:
+        return REDUCTIONS[output.statistic](values.abs(), (2, 3, 4), keepdim=True)
     return values
 
 
@@ -157,6 +159,9 @@ def test_epilogue_visitors(device, seed):
     if random.random() < 0.2 and all(stride in (1, 2) for stride in convolution.stride):
         kind, window = random.choice(["Sum", "Max", "Min"]), random.choice(list(IN_PLANE.values()))
         outputs[0] = replace(store, reduction=kind, window=window, ragged=True)
+    if choices[1] in outputs and seed % 2:
+        tail = {"after": (Expr("input"), Expr("Abs", (0,))), "statistic": random.choice(["Sum", "Mean", "Max"])}
+        outputs[outputs.index(choices[1])] = replace(choices[1], dtype="float32", order=DEFAULT_ORDER, **tail)
     region = Region(convolution, tuple(exprs), tuple(outputs))
     problem = RegionProblem(region, layout_of(input), tuple(map(layout_of, operands)), size, allow_tf32)
     results = run_random_plan(random, with_random_index(random, problem), [input], weight, operands)

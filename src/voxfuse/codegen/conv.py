@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from voxfuse.codegen.arguments import TensorArgument, index_members, size_arguments, tensor_arguments, tensor_indices
-from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, translation_unit
+from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, scalar_lines, translation_unit
 from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.orientation import turned, turned_weight
@@ -35,10 +35,10 @@ _FORMS = {
 
 
 def _statistic(output: Output) -> str:
-    return _PAIRED_STATISTICS.get(output.reduction, f"Total<{output.reduction}>")
+    return _PAIRED_STATISTICS.get(output.reduction, f"Total<{output.statistic or output.reduction}>")
 
 
-def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) -> str:
+def _visitor_type(name: str, visitor: Visitor, output: Output | None, scratch_offset: int) -> str:
     element, channels = CPP_TYPES[visitor.dtype], "G::kThreadChannels" if visitor.per_channel else "1"
     runs = f"{visitor.run_columns}, {visitor.run_channels}"
     if visitor.kind == "SharedOperand":
@@ -47,7 +47,8 @@ def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) 
         arguments = f"{element}, {channels}" + f", {runs}" * (visitor.kind == "VolumeOperand")
     elif output.window:
         window = ", ".join(map(str, (*output.window, output.ragged))).lower()
-        arguments = f"{element}, {output.reduction}, {channels}, {window}"
+        sink = f"PoolReduction<G, {_statistic(output)}" if output.statistic else f"PoolStore<G, {element}"
+        arguments = f"{sink}, {channels}>, after_{name}, {output.reduction}, {channels}, {window}"
     elif output.is_statistic:
         arguments = f"{_statistic(output)}, {channels}"
     else:
@@ -55,12 +56,20 @@ def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) 
     return f"{visitor.kind}<G, {arguments}>"
 
 
+def _after_pool(name: str, output: Output) -> str:
+    body = scalar_lines(output.after)
+    apply = block("static VF_DEVICE float apply(float v0)", [*body, f"return v{len(body)};"])
+    return block(f"struct after_{name}", [apply], "};")
+
+
 def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     """Returns the struct that holds the epilogue's visitors, and whose `apply` computes its expressions."""
     region = kernel.region
     operands = len(kernel.visitors) - len(region.outputs)
     names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
-    types = list(map(_visitor_type, kernel.visitors, [None] * operands + [*region.outputs], kernel.scratch_offsets))
+    types = list(
+        map(_visitor_type, names, kernel.visitors, [None] * operands + [*region.outputs], kernel.scratch_offsets)
+    )
 
     def writes(expr: int) -> list[str]:
         return [f"output{i}.write(place, v{expr});" for i, output in enumerate(region.outputs) if output.expr == expr]
@@ -76,6 +85,7 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     scratch = " + ".join([f"largest({scratch})", *(f"decltype({name})::kScratchBytes" for name in names[:operands])])
     rows = [f"using Rows = RowReducer<G, G::kConsumers * ({scratch})>;"] * region.reduces_rows
     members = [
+        *(_after_pool(f"output{i}", output) for i, output in enumerate(region.outputs) if output.window),
         *(f"{visitor} {name};" for visitor, name in zip(types, names, strict=True)),
         *rows,
         f"static constexpr int kScratchBytes = {scratch}{' + Rows::kScratchBytes' * len(rows)};\n",
@@ -169,6 +179,7 @@ def region_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layou
         calls[Launch(f"{name}_merge", ceil_div(warps, 4), WARPGROUP)] = "; ".join(merges)
 
     headers = {_VISITOR_HEADERS.get(visitor.kind, "access") for visitor in kernel.visitors}
+    headers.update(["statistics"] * bool(statistics))
     headers.update(["reductions"] * kernel.region.reduces_channels, ["rows"] * kernel.region.reduces_rows)
     definitions = [
         _config(kernel, tensors),

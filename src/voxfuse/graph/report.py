@@ -19,7 +19,8 @@ def _describe(output: Output, shape: tuple[int, ...]) -> str:
         return "the weight gradients on both sides of a hidden layer"
     if output.is_statistic:
         pairs = {"Moments": "mean and variance", "Softmax": "maximum and sum of exponentials"}
-        return f"the {pairs.get(output.reduction, output.reduction.lower())} of each volume"
+        reduction = output.statistic or output.reduction
+        return f"the {pairs.get(reduction, reduction.lower())} of each {'pooled ' * bool(output.window)}volume"
     return f"{'x'.join(map(str, shape))} {output.dtype}" + " (pooled)" * bool(output.window)
 
 

@@ -73,10 +73,8 @@ def _layout(layout: Layout, axes: Order) -> Layout:
 
 
 def _output(output: Output, axes: Order) -> Output:
-    if output.is_statistic:
-        return output
-    window = output.window and _spatial(output.window, axes, 1)
-    return replace(output, order=tuple(map(axes.index, output.order)), window=window)
+    order = output.order if output.is_statistic else tuple(map(axes.index, output.order))
+    return replace(output, order=order, window=output.window and _spatial(output.window, axes, 1))
 
 
 def turned_weight(weight: Layout, orientation: int) -> Layout:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, starmap
 from math import prod
 from typing import Any, NamedTuple
 
@@ -230,6 +230,9 @@ class Output:
     Reductions are "Sum", "Mean", "Max" and "Min". Volumes also have "Moments", whose result holds the mean and
     the biased variance along its depth axis, and "Softmax", which holds the maximum and the sum of exp(x - maximum)
     there. "Products" are those of a hidden layer, and have one result for the batch.
+
+    A pool's results go through the expressions `after`, which have no operands. With a `statistic`, which is one of
+    the first four reductions, they are then reduced by volume in place of being stored.
     """
 
     expr: int
@@ -239,6 +242,8 @@ class Output:
     reduction: str = ""
     window: Triple | None = None
     ragged: bool = False  # If set, the windows that a plane's edge cuts short are kept.
+    after: tuple[Expr, ...] = (Expr("input"),)
+    statistic: str = ""
 
     @property
     def is_store(self) -> bool:
@@ -246,7 +251,7 @@ class Output:
 
     @property
     def is_statistic(self) -> bool:
-        return bool(self.reduction) and self.window is None
+        return bool(self.statistic or (self.reduction and self.window is None))
 
     def shape(self, samples: int, size: Sequence[int]) -> tuple[int, ...]:
         if self.is_statistic:
@@ -310,6 +315,11 @@ def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
     return Prologue(tuple(Piece(factors, _exprs(exprs), dtypes) for factors, exprs, dtypes in pieces), axis, edges)
 
 
+def _output(*fields: Any) -> Output:
+    output = Output(*fields)
+    return replace(output, after=_exprs(output.after))
+
+
 def _hidden_layer(width: int, expansions: Any, exprs: Any, results: tuple[int, ...], products: Any) -> HiddenLayer:
     return HiddenLayer(
         width, tuple(map(Span._make, expansions)), _exprs(exprs), results, tuple(map(Span._make, products))
@@ -328,4 +338,4 @@ def read_prologue(text: str) -> Prologue:
 @cache
 def read_region(text: str) -> Region:
     convolution, exprs, outputs, prologue = _tuples(json.loads(text))
-    return Region(_convolution(*convolution), _exprs(exprs), tuple(Output(*o) for o in outputs), _prologue(*prologue))
+    return Region(_convolution(*convolution), _exprs(exprs), tuple(starmap(_output, outputs)), _prologue(*prologue))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from voxfuse.graph.fusion.pool_tail import PoolTail, tail_of
 from voxfuse.graph.match.aten_ops import (
     CHANNELS,
     IN_PLANE,
@@ -40,6 +41,7 @@ class FusionGroup:
     reduced: dict[Node, Node] = field(default_factory=dict)  # This maps each pool or statistic to its input.
     # This maps the sum that a softmax divides by to its maximum. Both are also among the `reduced`.
     softmax_sums: dict[Node, Node] = field(default_factory=dict)
+    tails: dict[Node, PoolTail] = field(default_factory=dict)  # Each pool among the `reduced` has one.
     borrowed: set[Node] = field(default_factory=set)  # The epilogue recomputes these operands.
     stored: list[Node] = field(default_factory=list)
     refusals: dict[Node, str] = field(default_factory=dict)  # This says why a member's user is not fused.
@@ -60,6 +62,9 @@ class FusionGroup:
     def row_norms(self) -> list[Node]:
         return list(filter(normalises_row, self.members))
 
+    def pooled_statistics(self) -> list[Node]:
+        return [tail.statistic for tail in self.tails.values() if tail.statistic]
+
     def is_of_rows(self, member: Node) -> bool:
         """Returns whether a value has one element for each row. A kernel can neither store nor reduce such a one."""
         return len(shape(member)) == 5 and not same(shape(member)[4], shape(self.conv.node)[4])
@@ -68,7 +73,8 @@ class FusionGroup:
         """Returns the nodes that take registers or restrict the tiling, in the graph's order."""
         members = [node for node in self.members if node is not self.conv.node]
         with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
-        return sorted({*with_operands, *filter(reduces_channels, members), *self.row_norms(), *self.reduced})
+        reductions = *filter(reduces_channels, members), *self.row_norms(), *self.reduced, *self.pooled_statistics()
+        return sorted({*with_operands, *reductions})
 
 
 def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> str | None:
@@ -223,6 +229,7 @@ def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
         group = FusionGroup(conv)
         _grow(group, banned, takes_rows)
         _add_softmax_sums(group, banned)
+        group.tails = {pool: tail_of(pool, banned) for pool in filter(read_pool, group.reduced)}
         _choose_stores(group)
         of_rows = filter(group.is_of_rows, group.members)
         if not any(group.outside_users(member) or member in group.stored for member in of_rows):

@@ -49,13 +49,15 @@ def _largest_that_fits(
 def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], settings: CompileSettings) -> FusionGroup:
     """Returns the largest group, unless its reductions slow the kernel by more than a pass of their own would cost.
 
-    They may take the registers that Winograd's sum needs, and whole rows leave a block few channels.
+    They may take the registers that Winograd's sum needs, and whole rows leave a block few channels. The pass that a
+    statistic after a pool saves is short.
     """
     whole = _largest_that_fits(conv, choices[0], settings).group
-    if not (reductions := whole.row_norms() or [*filter(reduces_channels, whole.members), *whole.reduced]):
+    doubtful = whole.row_norms() or whole.pooled_statistics()
+    if not (reductions := doubtful or [*filter(reduces_channels, whole.members), *whole.reduced]):
         return whole
     problem = Lowering(whole, choices[-1]).problem(settings)
-    if not (problem.region.reduces_rows or suits_winograd(problem)):
+    if not (doubtful or suits_winograd(problem)):
         return whole
     short = _largest_that_fits(conv, choices[0], settings, reductions).group
     model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)
@@ -164,9 +166,8 @@ def fuse(conv: ConvNode, settings: CompileSettings) -> tuple[Node, Decision]:
         decision = replace(decision, seconds=timer.best_plan(lowering.problem(settings)).schedule.seconds)
     problem = lowering.problem(settings)
     group, plan = lowering.group, timer.best_plan(problem)
-    fused = sorted(
-        node for node in (*group.members.keys() & lowering.index_of, *group.reduced) if node is not conv.node
-    )
+    after_pools = [node for tail in group.tails.values() for node in (*tail.values, tail.result)]
+    fused = sorted({*group.members.keys() & lowering.index_of, *group.reduced, *after_pools} - {conv.node})
     decision = replace(
         decision,
         plan=plan,

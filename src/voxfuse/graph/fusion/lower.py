@@ -10,7 +10,9 @@ from voxfuse import ops
 from voxfuse._compat.fx import visible_results
 from voxfuse.config import DTYPE_NAMES, CompileSettings
 from voxfuse.graph.fusion.epilogue import FusionGroup
+from voxfuse.graph.fusion.pool_tail import PoolTail
 from voxfuse.graph.fusion.prologue import PrologueCandidate
+from voxfuse.graph.fusion.unrounded import unrounded_exprs
 from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.aten_ops import (
     DEPTH,
@@ -40,7 +42,7 @@ from voxfuse.graph.match.nodes import (
 )
 from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.problem import RegionProblem
-from voxfuse.ir.region import CHANNELS_LAST, WHOLE_DEPTH, Expr, Output, Region, as_text
+from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER, WHOLE_DEPTH, Expr, Output, Region, as_text
 from voxfuse.planner.plan import Plan
 
 
@@ -71,7 +73,10 @@ class Lowering:
         reductions = {node: read_pool(node) or read_reduction(node) for node in group.reduced}
         with_variance = {self._index_of(r.source) for r in reductions.values() if r and r.kind == "Variance"}
         for node, source in group.reduced.items():
-            self._results[node] = self._reduced_output(node, source, self._index_of(source) in with_variance)
+            if tail := group.tails.get(node):
+                self._results[tail.result] = self._pooled_output(tail, source), None
+            else:
+                self._results[node] = self._reduced_output(node, source, self._index_of(source) in with_variance)
         exprs, numbers = with_idioms(self._exprs, [output.expr for output, _ in self._results.values()])
         for number, (node, (output, moment)) in zip(numbers, list(self._results.items()), strict=True):
             self._results[node] = changed(output, expr=number), moment
@@ -127,10 +132,15 @@ class Lowering:
             expr = self._exprs[expr].inputs[0]  # The store itself rounds.
         return Output(expr, hint(shape(node)[1]), DTYPE_NAMES[value(node).dtype], order_of(node))
 
+    def _pooled_output(self, tail: PoolTail, source: Node) -> Output:
+        pool, statistic = read_pool(tail.values[0]), tail.statistic and read_reduction(tail.statistic)
+        assert pool
+        after, _, _ = unrounded_exprs(tail.values[:1], tail.values[1:], tail.values[-1:])
+        output = changed(self._dense_output(tail.result, source), reduction=pool.kind, window=pool.window, after=after)
+        return changed(output, order=DEFAULT_ORDER, statistic=statistic.kind) if statistic else output
+
     def _reduced_output(self, node: Node, source: Node, has_moments: bool) -> tuple[Output, int | None]:
         output, reduction = self._dense_output(node, source), read_reduction(node)
-        if pool := read_pool(node):
-            return changed(output, reduction=pool.kind, window=pool.window), None
         assert reduction
         if reduction.axes == DEPTH:
             return changed(output, reduction=reduction.kind, window=WHOLE_DEPTH), None

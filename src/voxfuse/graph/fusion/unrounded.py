@@ -1,4 +1,4 @@
-"""Translates the pointwise nodes of a prologue or a hidden layer into expressions.
+"""Translates the pointwise nodes of a prologue, a hidden layer or a pool's tail into expressions.
 
 Unlike an epilogue, these store nothing on the way. So they skip casts, and round once, at their end.
 """

@@ -1,9 +1,11 @@
 """Tracks which values of a graph still have one element for each output position of a convolution."""
 
+from collections.abc import Collection
+
 from torch.fx import Node
 
 from voxfuse.config import CompileSettings
-from voxfuse.graph.match.aten_ops import CHANNELS, ROW, read_pointwise, read_reduction
+from voxfuse.graph.match.aten_ops import CHANNELS, ROW, read_constant, read_pointwise, read_pool, read_reduction
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, unsupported_reason
 from voxfuse.graph.match.nodes import is_tensor, same, same_shape, shape
 
@@ -41,6 +43,15 @@ def normalises_row(node: Node) -> bool:
     return has_short_rows(reduction.source) and len(shape(node)) == 5 and _is_spread_over_row(node)
 
 
+def follows_pointwise(node: Node, values: Collection[Node]) -> bool:
+    """Returns whether the node is a pointwise function of some of these values and of constants alone."""
+    inputs = node.all_input_nodes
+    if not (any(other in values for other in inputs) and read_pointwise(node)):
+        return False
+    variables = [other for other in inputs if read_constant(other) is None]
+    return all(other in values and same_shape(shape(other), shape(node)) for other in variables)
+
+
 class Provenance:
     """Maps each value to the convolution that it derives from. Call `learn` on the nodes in the graph's order."""
 
@@ -48,6 +59,7 @@ class Provenance:
         self.settings = settings
         self.convs: dict[Node, ConvNode] = {}  # This holds the nearest convolution before each value.
         self.late: set[Node] = set()  # These values need a statistic of their own convolution's output.
+        self.pooled: set[Node] = set()  # These are the pools of such values, and what follows from them pointwise.
         self._bits: dict[Node, int] = {}  # Each convolution has one bit in the masks of `_ancestry`.
         self._ancestry: dict[Node, int] = {}
 
@@ -63,6 +75,8 @@ class Provenance:
             self.convs[node], self._bits[node] = conv, 1 << len(self._bits)
         self._ancestry[node] = ancestry | self._bits.get(node, 0)
 
+        if ((pool := read_pool(node)) and pool.source in self) or follows_pointwise(node, self.pooled):
+            self.pooled.add(node)
         sources = [self.convs[earlier] for earlier in inputs if earlier in self]
         if sources and is_tensor(node) and (read_pointwise(node) or reduces_channels(node)):
             conv = max(sources, key=lambda source: self._bits[source.node])

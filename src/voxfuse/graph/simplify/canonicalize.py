@@ -137,13 +137,18 @@ def _first_axes(node: Node, reduction: Reduction, is_of_short_rows: bool) -> lis
 def split_reduction(node: Node, build: Builder, provenance: Provenance) -> Node | None:
     """Reduces axes that a kernel has first, and the rest on the small result."""
     reduction = read_reduction(node)
-    if reduction is None or (base := unreshaped(reduction.source)) not in provenance:
+    if reduction is None:
+        return None
+    base = unreshaped(reduction.source)
+    # A kernel reduces the results of a pool only in place of storing them, so nothing else may need them.
+    is_pooled = base in provenance.pooled and len(base.users) == len(reduction.source.users) == 1
+    if not (base in provenance or (is_pooled and reduction.kind != "Variance")):
         return None
     before, after, kind = shape(base), shape(reduction.source), reduction.kind
     if (base is reduction.source and is_canonical(node, reduction)) or not (groups := axis_groups(before, after)):
         return None
     reduced = {axis for group in groups if set(group[1]) <= set(reduction.axes) for axis in group[0]}
-    for first in _first_axes(node, reduction, reduced == set(ROW) and has_short_rows(base)):
+    for first in [VOLUME] if is_pooled else _first_axes(node, reduction, reduced == set(ROW) and has_short_rows(base)):
         if reduced & set(first) and all_ones(before[axis] for axis in first if axis not in reduced):
             break
     else:

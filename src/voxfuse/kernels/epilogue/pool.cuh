@@ -4,17 +4,34 @@
 
 namespace voxfuse {
 
+// A pool hands each finished window to a *sink*. This one stores it, and statistics.cuh has one that reduces it.
+template <class G, class T, int Channels>
+struct PoolStore : Visitor {
+  VF_DEVICE void take(const Place<G>& place, int channel, int plane, int row, int column, float value, bool exists) {
+    const auto offset = offset_of<typename G::Index>(tensor, place.work.sample,
+                                                     place.template channel<Channels>(channel), plane, row, column);
+    store_one<T>(element_at<T>(tensor, offset), value, exists & place.template owns_channel<Channels>(channel));
+  }
+};
+
 // A window's rows lie within a thread and its columns within a warp, and its planes arrive one after another.
-// `Planes` = 0 stands for the whole depth. `Ragged` keeps the windows that a plane's edge cuts short.
-template <class G, class T, class Reduction, int Channels, int Planes, int Rows, int Columns, bool Ragged>
-struct Pool : Visitor {
+// `Planes` = 0 stands for the whole depth. `Ragged` keeps the windows that a plane's edge cuts short. `After` is
+// the pointwise function of each window's result.
+template <class G, class Sink, class After, class Reduction, int Channels, int Planes, int Rows, int Columns,
+          bool Ragged>
+struct Pool : Sink {
   using P = Place<G>;
   static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
   static_assert(P::kAdjacentLines % Rows == 0 && P::kColumns % kOwnColumns == 0);
   static_assert(Columns % kOwnColumns == 0 && (G::kWraps ? 1 : 8) % kQuads == 0);
   Fragment<P::kLines / Rows, P::kColumns / kOwnColumns, Channels> windows;
 
-  VF_DEVICE void begin(const P&) {
+  VF_DEVICE void begin(const P& place) {
+    Sink::begin(place);
+    clear();
+  }
+
+  VF_DEVICE void clear() {
     windows.for_each(
         [&](int line, int column, int channel) { windows.at[line][column][channel] = Reduction::identity(); });
   }
@@ -30,16 +47,13 @@ struct Pool : Visitor {
     windows.for_each([&](int line, int column, int channel) {
       const float total = across_lanes<Reduction, 4, 4 * kQuads>(windows(line, column, channel));
       const unsigned y = place.row(line * Rows), x = place.column(line * Rows, column * kOwnColumns);
-      const bool wanted = (x % Columns == 0) & (y + (Ragged ? 1 : Rows) <= unsigned(place.sizes.output.rows)) &
+      const bool exists = (x % Columns == 0) & (y + (Ragged ? 1 : Rows) <= unsigned(place.sizes.output.rows)) &
                           (x + (Ragged ? 1 : Columns) <= unsigned(place.sizes.output.columns)) &
-                          (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns)) &
-                          place.template owns_channel<Channels>(channel);
-      const auto offset =
-          offset_of<typename G::Index>(tensor, place.work.sample, place.template channel<Channels>(channel),
-                                       Planes ? place.plane / planes : 0, y / Rows, x / Columns);
-      store_one<T>(element_at<T>(tensor, offset), Reduction::finish(total, planes * Rows * Columns), wanted);
+                          (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns));
+      const float result = After::apply(Reduction::finish(total, planes * Rows * Columns));
+      Sink::take(place, channel, Planes ? place.plane / planes : 0, y / Rows, x / Columns, result, exists);
     });
-    begin(place);
+    clear();
   }
 };
 

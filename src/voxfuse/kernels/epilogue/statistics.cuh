@@ -140,6 +140,16 @@ struct VolumeReduction : Visitor {
   }
 };
 
+// This sink reduces the results of a pool by volume.
+template <class G, class Statistic, int Channels>
+struct PoolReduction : VolumeReduction<G, Statistic, Channels> {
+  VF_DEVICE void take(const Place<G>&, int channel, int, int, int, float value, bool exists) {
+    if (!exists) return;
+    this->channels[channel].take(value);
+    this->count += channel == 0;
+  }
+};
+
 // This is a launch of its own. One warp merges the states of one sample and channel, and writes what they give along
 // the depth axis of `results`.
 template <class Statistic, int Channels>

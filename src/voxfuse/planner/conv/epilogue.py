@@ -175,6 +175,7 @@ class Epilogue:
                 total += (
                     fragment.values(visitor.per_channel) // output.window[1] // min(output.window[2], fragment.columns)
                     + 6
+                    + (channels + 1) * output.is_statistic
                 )
             elif visitor.kind == "VolumeOperand":
                 total += (
@@ -213,7 +214,8 @@ class Epilogue:
                 windows = (
                     fragment.values(problem.varies_by_channel[output.expr]) / rows / min(columns, fragment.columns)
                 )
-                total += 8 * windows / (planes or problem.size[0])
+                finishing = 8 + sum(map(instructions_of, output.after[1:]))
+                total += finishing * windows / (planes or problem.size[0])
         return total
 
     @cached_property
@@ -227,11 +229,8 @@ class Epilogue:
     @cached_property
     def states(self) -> int:
         """The states of statistics that a thread merges with other lanes' after each work tile."""
-        return sum(
-            self.fragment.channels if visitor.per_channel else 1
-            for visitor in self.visitors
-            if visitor.kind == "VolumeReduction"
-        )
+        outputs = zip(self.visitors[len(self.problem.operands) :], self.problem.region.outputs, strict=True)
+        return sum(self.fragment.channels if visitor.per_channel else 1 for visitor, o in outputs if o.is_statistic)
 
     @cached_property
     def volume_operands(self) -> int:
@@ -240,11 +239,11 @@ class Epilogue:
     @cached_property
     def traffic(self) -> Traffic:
         problem, lines, sectors, partial = self.problem, 0.0, 0.0, 0.0
-        windows = [None] * len(problem.operands) + [output.window for output in problem.region.outputs]
-        for visitor, layout, window in zip(self.visitors, problem.operands + problem.outputs, windows, strict=True):
-            if visitor.kind in ("ChannelOperand", "RowOperand", "SharedOperand", "VolumeReduction"):
+        outputs = [None] * len(problem.operands) + [*problem.region.outputs]
+        for visitor, layout, output in zip(self.visitors, problem.operands + problem.outputs, outputs, strict=True):
+            if visitor.kind in ("ChannelOperand", "RowOperand", "SharedOperand") or (output and output.is_statistic):
                 continue
-            planes, rows, columns = window or (1, 1, 1)
+            planes, rows, columns = (output and output.window) or (1, 1, 1)
             values = (
                 WARPGROUP * self.fragment.values(visitor.per_channel) / ((planes or problem.size[0]) * rows * columns)
             )

@@ -1,0 +1,47 @@
+"""Finds what follows a pool and can run on each window as it is finished, so that no pass reads the pool's result."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from voxfuse.graph.match.aten_ops import VOLUME, is_float, read_reduction
+from voxfuse.graph.match.comparisons import is_compared
+from voxfuse.graph.match.nodes import value
+from voxfuse.graph.match.provenance import follows_pointwise
+from voxfuse.graph.simplify.canonicalize import is_canonical
+
+
+@dataclass(frozen=True)
+class PoolTail:
+    """Nothing outside needs any of its values but the last."""
+
+    values: tuple[Node, ...]  # These are the pool's result and the pointwise nodes after it, in the graph's order.
+    statistic: Node | None = None  # This reduces the last value over each volume.
+
+    @property
+    def result(self) -> Node:
+        return self.statistic or self.values[-1]
+
+
+def _statistic_of(node: Node, banned: Collection[Node]) -> Node | None:
+    user, *others = node.users
+    reduction = not others and user not in banned and not is_compared(user) and read_reduction(user)
+    is_fused = reduction and reduction.axes == VOLUME and reduction.kind != "Variance" and is_canonical(user, reduction)
+    return user if is_fused else None
+
+
+def tail_of(pool: Node, banned: Collection[Node]) -> PoolTail:
+    """Returns the longest tail that ends in a statistic, or in a value that takes no more memory than the pool's."""
+    tail, values = PoolTail((pool,)), [pool]
+    while not is_compared(last := values[-1]) and last.users:
+        waiting = {user for each in values[:-1] for user in each.users if user not in values}
+        if is_float(last) and not waiting:
+            if statistic := _statistic_of(last, banned):
+                return PoolTail(tuple(values), statistic)
+            if value(last).itemsize <= value(pool).itemsize:
+                tail = PoolTail(tuple(values))
+        if not follows_pointwise(following := min({*waiting, *last.users}), values):
+            break
+        values.append(following)
+    return tail
