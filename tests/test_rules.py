@@ -124,6 +124,15 @@ def test_one_run_for_the_statistics_and_one_for_the_rest(device, launches, full_
     assert len(launches) == 2
 
 
+@torch.no_grad()
+def test_two_average_pools_after_a_norm_merge_first(device, launches, full_float32):
+    model = randomise(nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.AvgPool2d(2), nn.AvgPool2d(2))).to(device)
+    input = torch.randn(2, 2, 9, 18, device=device)
+    assert "2x4x1x2x4 float32 (pooled)" in str(voxfuse.explain(model, input))
+    assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert len(launches) == 1
+
+
 def test_a_mean_along_the_depth_of_large_planes(device, launches, full_float32):
     model = nn.Sequential(nn.ConvTranspose3d(1, 2, 3, padding=1), Apply(lambda t: t.mean(2))).to(device)
     assert_matches_float64(

@@ -10,6 +10,7 @@ from torch.fx import Node
 from voxfuse.graph.match.aten_ops import (
     CHANNELS,
     VOLUME,
+    Pool,
     emit_pool,
     emit_reduction,
     is_float,
@@ -66,24 +67,24 @@ def affine_source(node: Node, provenance: Provenance) -> Node | None:
     return None
 
 
-def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | None:
-    """A pool of a pool is one pool with the product of their windows."""
+def _merged_pool(node: Node, provenance: Provenance) -> Pool | None:
     outer = read_pool(node)
     inner = outer and len(outer.source.users) == 1 and read_pool(outer.source)
     if not outer or not inner or inner.kind != outer.kind or inner.source not in provenance:
         return None
-    window, conv = (
-        triple([a * b for a, b in zip(inner.window, outer.window, strict=True)]),
-        provenance.convs[inner.source],
-    )
+    window = triple([a * b for a, b in zip(inner.window, outer.window, strict=True)])
+    conv = provenance.convs[inner.source]
     output = Output(0, conv.convolution.out_channels, "float32", reduction=inner.kind, window=window)
     region = Region(conv.convolution, (Expr("convolution"),), (output,))
     problem = conv.problem(region, layout_hint(conv.input), (), provenance.settings)
-    return (
-        emit_pool(build, inner.kind, inner.source, window)
-        if can_fuse(problem, provenance.settings.gpu(device_of(node)))
-        else None
-    )
+    fits = can_fuse(problem, provenance.settings.gpu(device_of(node)))
+    return Pool(inner.kind, inner.source, window) if fits else None
+
+
+def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | None:
+    """A pool of a pool is one pool with the product of their windows."""
+    pool = _merged_pool(node, provenance)
+    return pool and emit_pool(build, pool.kind, pool.source, pool.window)
 
 
 def fold_scales(node: Node, build: Builder, provenance: Provenance) -> Node | None:
@@ -111,6 +112,8 @@ def average_before_affine(node: Node, build: Builder, provenance: Provenance) ->
     """mean(y * a + b) = mean(y) * a + b. After a norm, this saves the second pass over y."""
     average: Callable[[Node], Node]
     if (pool := read_pool(node)) and pool.kind == "Mean" and pool.source in provenance.late:
+        if any(_merged_pool(user, provenance) for user in node.users):
+            return None  # The affine map would come between the two pools, and keep them from merging.
         source, average = pool.source, lambda x: emit_pool(build, "Mean", x, pool.window)
     elif (mean := read_reduction(node)) and mean.kind == "Mean" and mean.axes != CHANNELS and is_canonical(node, mean):
         source, average = mean.source, lambda x: emit_reduction(build, "Mean", x, mean.axes)
