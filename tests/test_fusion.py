@@ -205,6 +205,19 @@ def test_a_wide_layer_stays_with_cudnn():
     assert "no clear gain on cuDNN" in str(decision)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.GroupNorm(2, 16)], ids=["alone", "after a norm"])
+def test_random_numbers_are_not_written_out_for_a_kernel(device, launches, norm):
+    """Inductor's pass for the dropout also applies the norm, so a second run of the convolution would save nothing."""
+    model = nn.Sequential(nn.Conv3d(1, 16, 1), norm, nn.Dropout(0.25)).to(device)
+    input = torch.randn(256 if device.type == "cuda" else 2, 1, 8, 32, 32, device=device)
+    exact = copy.deepcopy(model).double().eval()(input.double())
+    output = through_inductor(model)(input)
+    assert ["VolumeOperand<" in program.source for program in launches] == [False]
+    assert 0.2 < (output == 0).float().mean() < 0.3
+    torch.testing.assert_close(output.double(), exact * (output != 0) / 0.75, atol=1e-4, rtol=1e-4)
+
+
 def test_dropout_draws_anew_on_each_call(device, launches):
     model = voxfuse.optimize(nn.Sequential(nn.Conv3d(2, 4, 1), nn.Sigmoid(), nn.Dropout(0.25)).to(device))
     input = torch.randn(2, 2, 8, 8, 8, device=device)

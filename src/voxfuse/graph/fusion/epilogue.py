@@ -77,8 +77,13 @@ class FusionGroup:
         return sorted({*with_operands, *reductions})
 
 
+def is_random_mask(operand: Node) -> bool:
+    """Inductor's pass draws the numbers in registers, and a kernel of ours would need them written out."""
+    return any(map(is_random, [operand, *operand.all_input_nodes]))
+
+
 def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node]) -> str | None:
-    if any(map(is_random, [operand, *operand.all_input_nodes])):
+    if is_random_mask(operand):
         return "it draws random numbers"
     if not is_float(operand) or value(operand).device != value(conv.node).device:
         return "an operand is not a float tensor on the same device"
@@ -98,7 +103,7 @@ def _borrowable(operand: Node, conv: ConvNode, descendants: Collection[Node]) ->
     if operand in descendants or not is_volume(operand) or not lies_on(operand, conv):
         return ()
     cone = cone_of(operand, conv.node)
-    return cone.nodes if cone and not any(map(is_compared, cone.nodes)) else ()
+    return cone.nodes if cone and not (is_random(cone.root) or any(map(is_compared, cone.nodes))) else ()
 
 
 def _pointwise_refusal(node: Node, group: FusionGroup, descendants: Collection[Node]) -> str | None:

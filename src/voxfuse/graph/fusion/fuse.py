@@ -15,7 +15,7 @@ from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.aliasing import outputs_kept_apart
 from voxfuse.graph.fusion.backward import undecided_conv
 from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
-from voxfuse.graph.fusion.epilogue import FusionGroup, grow_group
+from voxfuse.graph.fusion.epilogue import FusionGroup, grow_group, is_random_mask
 from voxfuse.graph.fusion.fallback import prepare_for_cudnn
 from voxfuse.graph.fusion.fp8 import Fp8Candidate
 from voxfuse.graph.fusion.fp8_stores import store_in_fp8
@@ -26,7 +26,7 @@ from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, unsupported_reason
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
-from voxfuse.graph.match.nodes import device_of, title
+from voxfuse.graph.match.nodes import device_of, is_volume, title
 from voxfuse.graph.match.provenance import reduces_channels
 from voxfuse.graph.report import Decision
 from voxfuse.ops.timers import MARGIN, CostModel
@@ -83,7 +83,10 @@ def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
     users = [user for node in group.stored for user in group.outside_users(node)]
     if not (group.reduced and users and all(map(group.outside_users, group.stored))):
         return False
-    if not group.waiting().issuperset(users):
+    if not (waiting := group.waiting()).issuperset(users):
+        return False
+    operands = (operand for node in waiting for operand in node.all_input_nodes)
+    if any(is_volume(operand) and is_random_mask(operand) for operand in operands):  # Dropout takes a pass in any case.
         return False
     if any(map(is_compared, group.members)):  # The second run may add up its products in another order.
         return False

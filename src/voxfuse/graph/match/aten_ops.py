@@ -112,7 +112,9 @@ def has_pointwise_tag(node: Node) -> bool:
 
 
 def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    """Inductor replaces `rand` by an operator of its own, which takes a seed and so lacks the tag."""
+    is_inductors = packet(node) is prims.inductor_random
+    return is_inductors or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def pointwise_operation(node: Node) -> str | None:
