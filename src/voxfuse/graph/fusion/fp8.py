@@ -43,13 +43,9 @@ class _SharingBuilder(Builder):
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = super().__call__(target, *args, **kwargs)
-        inputs = node.all_input_nodes
+        inputs, call = node.all_input_nodes, (target, node.args, node.kwargs)
         for earlier in inputs[0].users if inputs else node.graph.find_nodes(op=node.op, target=target):
-            if _SHARED in earlier.meta and (earlier.target, earlier.args, earlier.kwargs) == (
-                target,
-                node.args,
-                node.kwargs,
-            ):
+            if _SHARED in earlier.meta and (earlier.target, earlier.args, earlier.kwargs) == call:
                 node.graph.erase_node(node)
                 return earlier
         node.meta[_SHARED] = True
@@ -111,7 +107,8 @@ def _earlier_rounding(build: Builder, piece: Node, known: dict[Node, Node]) -> N
     """Finds the piece in an FP8 copy that the graph has already, as it does for the frames that a layer has cached."""
     if piece in known:
         return known[piece]
-    is_frames = piece.target is aten.slice.Tensor and piece.args[1] == DEPTH and named_arguments(piece)["step"] == 1
+    arguments = named_arguments(piece) if piece.target is aten.slice.Tensor else {}
+    is_frames = (arguments.get("dim"), arguments.get("step")) == (DEPTH, 1)
     if not (is_frames or piece.target is aten.clone.default):
         return None
     whole = _earlier_rounding(build, piece.all_input_nodes[0], known)
