@@ -54,8 +54,10 @@ def test_large_scores_keep_their_differences_and_a_nan_its_row(device, kernel_ru
     assert kernel_runs
 
 
-def test_the_users_switches_for_narrow_sums_do_not_apply(device, kernel_runs, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+def test_the_users_switches_for_narrow_sums_do_not_apply(device, kernel_runs, request):
+    # The switch is no real attribute, so monkeypatch could not restore it.
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
     tensors = 4 * torch.randn(3, 1, 1, 16, 64, device=device).half()
     with torch.autocast(device.type, torch.bfloat16):
         ours = ops.attend(*tensors, 0.125)
