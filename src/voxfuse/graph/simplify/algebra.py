@@ -84,7 +84,7 @@ def _merged_pool(node: Node, provenance: Provenance) -> Pool | None:
 def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | None:
     """A pool of a pool is one pool with the product of their windows."""
     pool = _merged_pool(node, provenance)
-    return pool and emit_pool(build, pool.kind, pool.source, pool.window)
+    return emit_pool(build, pool.kind, pool.source, pool.window) if pool else None
 
 
 def fold_scales(node: Node, build: Builder, provenance: Provenance) -> Node | None:
