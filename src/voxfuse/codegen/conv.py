@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from voxfuse.codegen.arguments import TensorArgument, index_members, size_arguments, tensor_arguments, tensor_indices
-from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, scalar_lines, translation_unit
+from voxfuse.codegen.cpp import CPP_TYPES, apply_function, block, expr_lines, translation_unit
 from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.orientation import turned, turned_weight
@@ -57,9 +57,7 @@ def _visitor_type(name: str, visitor: Visitor, output: Output | None, scratch_of
 
 
 def _after_pool(name: str, output: Output) -> str:
-    body = scalar_lines(output.after)
-    apply = block("static VF_DEVICE float apply(float v0)", [*body, f"return v{len(body)};"])
-    return block(f"struct after_{name}", [apply], "};")
+    return block(f"struct after_{name}", [apply_function(output.after, "float v0")], "};")
 
 
 def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:

@@ -43,6 +43,12 @@ def block(opening: str, lines: Iterable[str], closing: str = "}") -> str:
     return "\n".join([f"{opening} {{", *(indent(line, "  ") for line in lines), closing])
 
 
+def apply_function(exprs: Sequence[Expr], parameters: str) -> str:
+    """Defines a struct's function `apply`, which returns the last of the expressions for one value."""
+    body = scalar_lines(exprs)
+    return block(f"static VF_DEVICE float apply({parameters})", [*body, f"return v{len(body)};"])
+
+
 def translation_unit(name: str, headers: Iterable[str], definitions: Iterable[str]) -> str:
     includes = "".join(f'#include "{header}.cuh"\n' for header in headers)
     body = "\n\n".join(definitions)

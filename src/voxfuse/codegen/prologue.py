@@ -1,12 +1,7 @@
 """Generates the C++ type that tells the producer what its prologue is."""
 
-from voxfuse.codegen.cpp import CPP_TYPES, block, scalar_lines
-from voxfuse.ir.region import NO_PROLOGUE, Piece, Prologue
-
-
-def _apply(piece: Piece) -> str:
-    body = scalar_lines(piece.exprs)
-    return block("static VF_DEVICE float apply(float v0, const float* operands)", [*body, f"return v{len(body)};"])
+from voxfuse.codegen.cpp import CPP_TYPES, apply_function, block
+from voxfuse.ir.region import NO_PROLOGUE, Prologue
 
 
 def prologue_members(prologue: Prologue) -> list[str]:
@@ -17,7 +12,8 @@ def prologue_members(prologue: Prologue) -> list[str]:
         arguments = index, tensor, *piece.upsampling, *(CPP_TYPES[dtype] for dtype in piece.operands)
         types.append(f"Piece<{', '.join(map(str, arguments))}>")
         if piece.has_exprs:
-            members = ["static constexpr bool kHasExprs = true;", _apply(piece)]
+            apply = apply_function(piece.exprs, "float v0, const float* operands")
+            members = ["static constexpr bool kHasExprs = true;", apply]
             lines.append(block(f"struct Piece{index} : {types[-1]}", members, "};"))
             types[-1] = f"Piece{index}"
     return [*lines, f"using Prologue = voxfuse::Prologue<{', '.join([str(prologue.axis), *prologue.edges, *types])}>;"]

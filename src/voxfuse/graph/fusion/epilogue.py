@@ -12,7 +12,6 @@ from voxfuse.graph.fusion.pool_tail import PoolTail, tail_of
 from voxfuse.graph.match.aten_ops import (
     CHANNELS,
     IN_PLANE,
-    VOLUME,
     inductor_can_fuse,
     is_float,
     is_pool,
@@ -28,7 +27,7 @@ from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.materialization import cone_of, is_materialized
 from voxfuse.graph.match.nodes import is_volume, packet, padded_shape, same, same_shape, shape, value
 from voxfuse.graph.match.provenance import lies_on, normalises_row, reduces_channels
-from voxfuse.graph.simplify.canonicalize import is_canonical
+from voxfuse.graph.simplify.canonicalize import is_canonical, is_over_volume
 
 _NEEDS_STATISTIC = "it needs a statistic of the whole output first"
 _NO_TILING, _NO_STAGE = "no tiling has the registers for it", "kernels have no stage for it"
@@ -168,11 +167,6 @@ def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> Non
             group.reduced[result] = sources[0]
 
 
-def _is_over_volume(node: Node, kind: str) -> bool:
-    reduction = read_reduction(node)
-    return bool(reduction and (reduction.kind, reduction.axes) == (kind, VOLUME) and is_canonical(node, reduction))
-
-
 def _repeats(argument: Any, own: Any, group: FusionGroup) -> bool:
     """Returns whether an argument is the group's own, or is computed alike by a second run of the convolution."""
     if argument == own or not (isinstance(argument, Node) and isinstance(own, Node) and own in group.members):
@@ -188,7 +182,7 @@ def _add_softmax_sums(group: FusionGroup, banned: Collection[Node]) -> None:
         differences = [each for each in differences if each.args[1] is top and _repeats(each.args[0], source, group)]
         powers = [user for each in differences for user in each.users if pointwise_operation(user) == "Exp"]
         for total in (user for each in powers for user in each.users):
-            if _is_over_volume(top, "Max") and _is_over_volume(total, "Sum") and total not in banned:
+            if is_over_volume(top, "Max") and is_over_volume(total, "Sum") and total not in banned:
                 group.reduced[total], group.softmax_sums[total] = source, top
 
 

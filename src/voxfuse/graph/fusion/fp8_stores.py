@@ -65,7 +65,9 @@ def _store(rounding: Rounding, call: Node, decision: Decision, settings: Compile
 
 def store_in_fp8(graph: Graph, decisions: dict[Node, Decision], settings: CompileSettings) -> None:
     """`decisions` holds that of each region's call, and is kept up to date."""
-    for rounding in early_roundings(graph):
+    if not (roundings := early_roundings(graph)):
+        return
+    for rounding in roundings:
         if rounding.tensor.target is operator.getitem and (call := rounding.tensor.all_input_nodes[0]) in decisions:
             decisions[call] = _store(rounding, call, decisions[call], settings)
     stable_topological_sort(graph)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from voxfuse.graph.match.aten_ops import VOLUME, is_float, read_reduction
+from voxfuse.graph.match.aten_ops import is_float
 from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.nodes import value
 from voxfuse.graph.match.provenance import follows_pointwise
-from voxfuse.graph.simplify.canonicalize import is_canonical
+from voxfuse.graph.simplify.canonicalize import is_over_volume
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,8 @@ class PoolTail:
 
 def _statistic_of(node: Node, banned: Collection[Node]) -> Node | None:
     user, *others = node.users
-    reduction = not others and user not in banned and not is_compared(user) and read_reduction(user)
-    is_fused = reduction and reduction.axes == VOLUME and reduction.kind != "Variance" and is_canonical(user, reduction)
-    return user if is_fused else None
+    is_fused = not others and user not in banned and not is_compared(user)
+    return user if is_fused and is_over_volume(user, "Sum", "Mean", "Max", "Min") else None
 
 
 def tail_of(pool: Node, banned: Collection[Node]) -> PoolTail:

@@ -118,6 +118,12 @@ def is_canonical(node: Node, reduction: Reduction) -> bool:
     return float32 and direct and reduction.axes in axes and len(shape(node)) == len(shape(reduction.source)) == 5
 
 
+def is_over_volume(node: Node, *kinds: str) -> bool:
+    """Returns whether this is a canonical reduction of each volume, of one of these kinds."""
+    reduction = read_reduction(node)
+    return bool(reduction and reduction.kind in kinds and reduction.axes == VOLUME and is_canonical(node, reduction))
+
+
 def _variance(build: Builder, source: Node, axes: tuple[int, ...]) -> Node:
     if axes == VOLUME:
         return emit_reduction(build, "Variance", source, axes)
