@@ -25,7 +25,7 @@ def kernel_runs(monkeypatch):
 
 @pytest.fixture
 def short_is_enough(monkeypatch):
-    monkeypatch.setattr(rule, "_FEWEST_TOKENS", 8)
+    monkeypatch.setattr(rule, "_FEWEST_PRODUCTS", 8)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -109,6 +109,13 @@ def test_other_calls_stay_with_pytorch(device, kernel_runs, short_is_enough, wid
     model, images = Middle(width, **options).to(device, torch.bfloat16), torch.randn(1, 8, 3, 4, device=device)
     assert_matches_float64(model, [images.bfloat16()], tolerance=2e-2, backward=trains)
     assert not kernel_runs
+
+
+@pytest.mark.parametrize(("samples", "tokens", "is_taken"), [(1, 6240, True), (16, 2048, False)])
+def test_each_head_must_outlast_its_launches(samples, tokens, is_taken):
+    node = torch.fx.Graph().placeholder("tokens")
+    node.meta["val"] = torch.empty(samples, 1, tokens, 384, device="meta")
+    assert rule._is_wide_and_long(node, node) == is_taken
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])

@@ -15,13 +15,13 @@ _KERNELS = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 _WIDEST_FAST_HEAD = 256
-# With fewer, the host would take longer to queue our four launches than the GPU takes for PyTorch's one.
-_FEWEST_TOKENS = 2048
+# With fewer in a head, the host takes longer to queue that head's four launches than PyTorch's kernel takes for it.
+_FEWEST_PRODUCTS = 8e9
 
 
 def _is_wide_and_long(query: Node, key: Node) -> bool:
-    width, tokens = shape(query)[3], min(hint(shape(each)[2]) for each in (query, key))
-    return type(width) is int and width > _WIDEST_FAST_HEAD and tokens >= _FEWEST_TOKENS
+    width, scores = shape(query)[3], hint(shape(query)[2]) * hint(shape(key)[2])
+    return type(width) is int and width > _WIDEST_FAST_HEAD and scores * width >= _FEWEST_PRODUCTS
 
 
 def _gains(query: Node, key: Node, settings: CompileSettings) -> bool:
