@@ -21,6 +21,7 @@ from voxfuse.config import CompileSettings, unsupported_reason
 from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.nodes import example
 from voxfuse.graph.pipeline import Phase, run_passes
+from voxfuse.graph.post_grad.foreach import BATCHING
 from voxfuse.graph.post_grad.realize import THRESHOLDS
 from voxfuse.graph.pre_grad.decompositions import decompositions
 from voxfuse.graph.pre_grad.recompute import PARTITIONING
@@ -79,7 +80,7 @@ def _compile(
         inputs, divisors = factor_sizes(module, inputs)
         run_passes(module.graph, settings, Phase.PRE_GRAD)
         module.recompile()
-        options, autograd_options = {**THRESHOLDS, **options}, {**PARTITIONING, **autograd_options}
+        options, autograd_options = {**THRESHOLDS, **BATCHING, **options}, {**PARTITIONING, **autograd_options}
     with progress.phase("tracing the operators and their gradients"):
         table = decompositions() if has_volumes else None
         compiled = compile_module(module, inputs, compiler, options, autograd_options, table, refresh_views)

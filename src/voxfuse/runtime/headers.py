@@ -1,7 +1,7 @@
 """Reads the kernel headers that ship with the package."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 KERNELS = Path(__file__).parents[1] / "kernels"
@@ -13,6 +13,7 @@ def _read(header: Path) -> str:
     return header.read_text(encoding="utf-8").replace("#pragma once\n", "")
 
 
+@lru_cache(1024)
 def with_headers(source: str) -> str:
     """Returns the source with each header in place, once. Compilers then need no paths, and the text is a cache key."""
     seen: set[Path] = set()

@@ -1,4 +1,4 @@
-"""Puts a graph's small pointwise work into one launch at its start and one at its end.
+"""Puts a graph's small pointwise work into a few launches at its start and at its end.
 
 A network has several such values for each layer: casts of parameters, the scales of norms, the last sum of a bias's
 gradient. A launch for each takes the host far longer than it takes the GPU.
@@ -15,6 +15,8 @@ from voxfuse.graph.match.aliasing import base_of
 from voxfuse.graph.match.aten_ops import inductor_can_fuse, is_float, is_reshape, read_pointwise, unreshaped
 from voxfuse.graph.match.nodes import Builder, aten, shape
 
+# This is for Inductor. Triton compiles a batch of this many tensors in a second, and one of 250 in ten or more.
+BATCHING = {"combo_kernel_max_num_args": 96}
 _MOST_ELEMENTS = 2**20
 _FEWEST_VALUES = 4
 
@@ -25,7 +27,7 @@ def _is_small(node: Node) -> bool:
 
 
 def _together(values: list[Node], before: Node, sources: set[Node]) -> None:
-    """Passes the values through a foreach multiplication by 1, so that Inductor computes them all in one kernel."""
+    """Passes the values through a foreach multiplication by 1, so that Inductor computes many in one kernel."""
     build = Builder(values[0], before)
     batch = build(aten._foreach_mul.Scalar, values, 1)
     batch.meta[FUSES_WITH_NOTHING] = True
