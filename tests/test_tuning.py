@@ -66,6 +66,13 @@ def test_times_decide_whatever_the_rates_are(made_up_times, timings, error):
     assert "measured: ours 1.6 ms, PyTorch 1.5 ms" in tuner.fallback_reason(PROBLEM, 1.6e-3)
 
 
+@pytest.mark.parametrize(("in_graph", "rank"), [(False, 2), (True, 0)])
+def test_a_graph_times_one_plan_of_a_short_kernel(made_up_times, timings, in_graph, rank):
+    problem = layer_problem("nnunet_128_128", "forward", CHANNELS_LAST)
+    plan = tuning.timer_for(GEFORCE, CUDA, None, in_graph=in_graph).best_plan(problem)
+    assert plan.kernel == list(promising_plans(problem, GEFORCE))[rank].kernel
+
+
 def test_a_new_size_of_a_known_layer_is_not_timed(made_up_times, timings):
     size = (100, 60, 90)
     smaller = replace(PROBLEM, input=Layout.dense((1, 32, *size), CHANNELS_LAST, "bfloat16"), full_size=size)

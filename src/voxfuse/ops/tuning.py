@@ -32,6 +32,8 @@ from voxfuse.runtime.headers import with_headers
 _PLANS_TIMED = 3
 # Below this estimate only one plan is timed, since another could save little and would take seconds to compile.
 _SHORT_SECONDS = 50e-6
+# The same holds in a graph for longer kernels, since each of its many layers is timed with several prologues.
+_SHORT_SECONDS_IN_GRAPH = 300e-6
 # A measurement serves the sizes that have up to 2 ** _REACH times as many positions, or as few.
 _REACH = 6
 _PYTORCH, _POSITIONS = "pytorch", "positions"
@@ -59,15 +61,11 @@ def _layer_of(problem: Problem, with_epilogue: bool) -> str:
     return repr((problem.convolution, problem.input.prologue, epilogue, layouts, problem.tf32_parts, has_one_plane))
 
 
-def _candidates(problem: Problem, gpu: Gpu) -> list[Plan[Any]]:
-    plans = list(islice(promising_plans(problem, gpu), _PLANS_TIMED))
-    return plans[:1] if plans[0].schedule.seconds < _SHORT_SECONDS else plans
-
-
 class Tuner(CostModel):
     """Where it has no measurement and may take none, it estimates as the cost model does."""
 
-    def __init__(self, gpu: Gpu, device: torch.device, may_launch: bool) -> None:
+    def __init__(self, gpu: Gpu, device: torch.device, may_launch: bool, in_graph: bool) -> None:
+        self._short_seconds = _SHORT_SECONDS_IN_GRAPH if in_graph else _SHORT_SECONDS
         # Plans are searched with the spec's own rates, so that their cache does not depend on a measurement.
         self._device, self._model, self._may_launch = device, CostModel(gpu), may_launch
         found = self._factors("bandwidth", 0, lambda: {"": stopwatch.measure_bandwidth(device) / gpu.bandwidth})
@@ -89,6 +87,10 @@ class Tuner(CostModel):
             warnings.warn("voxfuse has too little GPU memory to time a layer, so it goes by estimates", stacklevel=1)
             return {}
 
+    def _candidates(self, problem: Problem) -> list[Plan[Any]]:
+        plans = list(islice(promising_plans(problem, self._model.gpu), _PLANS_TIMED))
+        return plans[:1] if plans[0].schedule.seconds < self._short_seconds else plans
+
     def _ours(self, problem: Problem, measure: Callable[[], Factors] | None = None) -> Factors:
         """The graph of a later size may give a layer another epilogue. It then takes the factors of the first size."""
         positions, any_epilogue = problem.samples * prod(problem.input.size), _layer_of(problem, False)
@@ -109,14 +111,14 @@ class Tuner(CostModel):
     def start_compiling(self, problem: Problem) -> bool:
         """Starts on the kernels that `best_plan` needs, and returns whether it would have to wait for any."""
         gpu = self._model.gpu
-        plans = [self.best_plan(problem)] if self._ours(problem) else _candidates(problem, gpu)
+        plans = [self.best_plan(problem)] if self._ours(problem) else self._candidates(problem)
         started = [nvrtc.start_compiling(program_of(problem, plan).source, gpu.architecture) for plan in plans]
         return any(started)
 
     def best_plan(self, problem: Problem) -> Plan[Any]:
         def measure() -> Factors:
             self.start_compiling(problem)
-            plans = _candidates(problem, self._model.gpu)
+            plans = self._candidates(problem)
             times = zip(plans, stopwatch.time_plans(problem, plans, self._device), strict=True)
             return {plan.config.as_text(): seconds / plan.schedule.seconds for plan, seconds in times}
 
@@ -165,8 +167,10 @@ class Rehearsal(CostModel):
         return inf
 
 
-def timer_for(gpu: Gpu, device: torch.device, tune: bool | None, may_launch: bool = True) -> CostModel:
+def timer_for(
+    gpu: Gpu, device: torch.device, tune: bool | None, may_launch: bool = True, in_graph: bool = False
+) -> CostModel:
     """Timing would make the order of a sum depend on chance, so the flags for determinism rule it out."""
     is_wanted = not gpu.is_calibrated if tune is None else tune
     can_time = device.type == "cuda" and not is_deterministic()
-    return Tuner(gpu, device, may_launch) if is_wanted and can_time else CostModel(gpu)
+    return Tuner(gpu, device, may_launch, in_graph) if is_wanted and can_time else CostModel(gpu)

@@ -17,7 +17,7 @@ from voxfuse.ops.tuning import Rehearsal, Tuner, timer_for
 
 def timer_of(settings: CompileSettings, device: torch.device) -> CostModel:
     tune = False if settings.assumed_gpu else settings.tune
-    timer = timer_for(settings.gpu(device), device, tune, settings.may_launch)
+    timer = timer_for(settings.gpu(device), device, tune, settings.may_launch, in_graph=True)
     return Rehearsal(timer) if settings.is_rehearsal and isinstance(timer, Tuner) else timer
 
 
