@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ def cost_of(call: Callable[[], Any]) -> Cost:
 
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    # An event is created when it is first recorded. In the loop, that would keep the host from staying ahead.
+    for event in chain.from_iterable(events):
+        event.record()
     for start, end in events:
         flush.zero_()
         start.record()
