@@ -37,6 +37,21 @@ def test_pytorch_takes_the_first_call_while_the_kernels_compile(launches, monkey
     assert len(launches) == 2
 
 
+@torch.no_grad()
+def test_a_twin_of_a_layer_does_not_wait_for_its_kernel(launches, monkeypatch):
+    monkeypatch.setattr("voxfuse.ops.eager._is_forced", lambda _: False)
+    monkeypatch.setattr("voxfuse.ops.timers.CostModel.fallback_reason", lambda *_: None)
+    monkeypatch.setattr("voxfuse.ops.dispatch.start_compiling", lambda *_: "still compiling")
+    model, x = nn.Sequential(nn.Conv3d(5, 5, 1), nn.Conv3d(5, 5, 1)), volume("cpu", 1, 5, 2, 3, 4)
+    exact = copy.deepcopy(model).double()(x.double())
+    voxfuse.optimize(model, compile=False)
+    for places in [(0, 2), (2, 0)]:
+        with voxfuse.emulate(), voxfuse.watch() as seen:
+            assert relative_error(model(x), exact) < 2e-3
+        assert (seen.eager, seen.pytorch) == places
+    assert len(launches) == 2
+
+
 def test_without_triton_the_eager_tier_takes_over_with_one_warning(launches, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(voxfuse.api, "find_spec", lambda name: None)

@@ -17,7 +17,7 @@ from voxfuse._compat.eager import (
 from voxfuse.config import switches
 from voxfuse.ops import watching
 from voxfuse.ops.arguments import FUNCTIONS
-from voxfuse.ops.dispatch import DEFERRED, TUNING_POLICIES
+from voxfuse.ops.dispatch import DEFERRED, TUNING_POLICIES, ModelCalls
 
 DROP_INS: dict[Any, Callable[..., Any]] = {function: getattr(functional, function.__name__) for function in FUNCTIONS}
 
@@ -28,6 +28,7 @@ class EagerTier(ModeOutsideGraphs):
     def __init__(self, cause: str, tune: bool | None = None) -> None:
         super().__init__()
         self.cause, self._policy = cause, DEFERRED | TUNING_POLICIES[tune]
+        ModelCalls.count += 1
 
     @outside_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -24,6 +24,12 @@ COMPILING = "its kernel was compiling, and takes over at the next call"
 TUNING_POLICIES = {None: 0, True: TUNED, False: UNTUNED}
 
 
+class ModelCalls:
+    """Counts the runs of graphs and of the eager tier. Within one run, identical layers share a `Dispatch`."""
+
+    count = 0
+
+
 @lru_cache(maxsize=4096)
 def _layer_plans(layer: Hashable, plan_text: str) -> LayerPlans:
     """Returns the plans that all calls of one layer share, as long as they carry the same text."""
@@ -39,7 +45,7 @@ class Dispatch:
         self._problem, self._weight, self._device = problem, weight, device
         self._policy, self._plan_text = policy, plan_text
         self._program: LoadedProgram | None = None
-        self._is_decided = False
+        self._is_decided, self._first_run = False, ModelCalls.count
         self.fallback: str | None = None  # This says why PyTorch took the latest call.
 
     def program(self) -> LoadedProgram | None:
@@ -53,8 +59,10 @@ class Dispatch:
         tune = False if self._plan_text or policy & UNTUNED else True if policy & TUNED else None
         timer = timer_for(gpu, self._device, tune)
         may_fall_back = not policy & FORCED
-        # Under the flags for determinism, the first call must give the same bits as the second.
-        may_defer = may_fall_back and policy & DEFERRED and not self.fallback and not is_deterministic()
+        # Nothing waits for a kernel until the model's next run, by when all the new ones have compiled side by side.
+        # Under the flags for determinism, the first run must give the same bits as the second.
+        is_first_run = ModelCalls.count == self._first_run and not is_deterministic()
+        may_defer = may_fall_back and policy & DEFERRED and is_first_run
         if may_defer and isinstance(timer, Tuner) and timer.start_compiling(problem):
             self.fallback = COMPILING
             return
@@ -64,11 +72,11 @@ class Dispatch:
         if may_defer and not self.fallback and start_compiling(program_of(problem, plan).source, gpu.architecture):
             self.fallback = COMPILING
             return
-        # At a new size an earlier kernel takes the first call, so that the layers' new kernels compile side by side.
-        may_stand_in = not (self.fallback or self._program or is_deterministic()) and self._device.type == "cuda"
+        # At a new size, an earlier kernel of the layer can stand in.
+        may_stand_in = is_first_run and not self.fallback and self._device.type == "cuda"
         earlier = plans.stand_in(problem, gpu, plan) if may_stand_in else None
         if earlier and start_compiling(program_of(problem, plan).source, gpu.architecture):
-            self._program = LoadedProgram(problem, earlier, self._device, self._weight)
+            self._program = self._program or LoadedProgram(problem, earlier, self._device, self._weight)
             return
         self._program = None if self.fallback else LoadedProgram(problem, plan, self._device, self._weight)
         self._is_decided = True

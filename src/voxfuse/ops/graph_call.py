@@ -7,6 +7,7 @@ from torch import Tensor
 
 from voxfuse._compat.eager import backward_retains_graph
 from voxfuse.ops import watching
+from voxfuse.ops.dispatch import ModelCalls
 from voxfuse.runtime.launch import elements_spanned
 
 Call = Callable[[list[Any]], Sequence[Any]]
@@ -21,6 +22,7 @@ def wrap(call: Call, outcomes: Sequence[watching.Outcome], overwritten: Sequence
     """`overwritten` lists the saved tensors whose memory a backward pass uses again, unless its graph is retained."""
 
     def wrapped(inputs: list[Any]) -> Sequence[Any]:
+        ModelCalls.count += 1
         if watching.watches:
             watching.count(*outcomes)
         if overwritten and backward_retains_graph():
