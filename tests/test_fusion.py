@@ -94,6 +94,9 @@ AFTER_POOLS = {
     "global pool": ([nn.MaxPool3d(2), nn.AdaptiveAvgPool3d(1)], 3, "the mean of each pooled volume"),
     "image": ([nn.MaxPool2d(2), nn.Hardswish(), Apply(lambda t: t.sum((1, 2, 3)))], 2, "the sum of each pooled volume"),
     "signal": ([nn.MaxPool1d(2), nn.ELU(), Apply(lambda t: t.amin(2))], 1, "the min of each pooled volume"),
+    "channels": ([nn.MaxPool3d(2), nn.Softmax(1), Apply(lambda t, b: (t - b).amax(1), (6, 1, 1, 1))], 3, "2x1x2x3x9"),
+    "channels of an image": ([nn.AvgPool2d(2), nn.LogSoftmax(1)], 2, "2x6x1x3x9"),
+    "channels and volume": ([nn.MaxPool2d(2), Apply(lambda t: t.logsumexp(1).mean((1, 2)))], 2, "each pooled volume"),
     "needed twice": ([nn.MaxPool3d(2), Apply(lambda t: t.tanh() - t.mean((2, 3, 4), keepdim=True))], 3, "(pooled)"),
 }
 
@@ -102,12 +105,12 @@ AFTER_POOLS = {
 @pytest.mark.parametrize("case", AFTER_POOLS)
 def test_what_follows_a_pool_runs_on_each_window(device, launches, full_float32, case, dtype):
     layers, rank, written = AFTER_POOLS[case]
-    model = nn.Sequential(getattr(nn, f"Conv{rank}d")(2, 6, 3), nn.Tanh(), *layers).to(device, dtype)
+    model = nn.Sequential(getattr(nn, f"Conv{rank}d")(2, 6, 3), nn.SiLU(), *copy.deepcopy(layers)).to(device, dtype)
     input = torch.randn(2, 2, *(7, 9, 21)[-rank:]).to(device, dtype)
     with torch.no_grad():
         (decision,) = decide(model, [input])
     assert written in str(decision)
-    assert (len(decision.problem.region.outputs[0].after) > 1) == (case in ("activation", "image", "signal"))
+    assert (len(decision.problem.region.outputs[0].after) > 1) == (case not in ("global pool", "needed twice"))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5 if dtype == torch.float32 else 1e-3)
     assert len(launches) == 1
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from voxfuse.codegen.arguments import TensorArgument, index_members, size_arguments, tensor_arguments, tensor_indices
-from voxfuse.codegen.cpp import CPP_TYPES, apply_function, block, expr_lines, translation_unit
+from voxfuse.codegen.cpp import CPP_TYPES, block, expr_lines, translation_unit
 from voxfuse.codegen.program import Program, entry_point, pipeline_members, struct
 from voxfuse.ir.layout import Layout
 from voxfuse.ir.orientation import turned, turned_weight
@@ -26,6 +26,7 @@ _VISITOR_HEADERS = {
     "VolumeReduction": "statistics",
 }
 _PAIRED_STATISTICS = {"Moments": "Welford", "Softmax": "OnlineSoftmax"}
+_POINTWISE = "each<{operation}>({inputs})"
 _FORMS = {
     "operand": "operand{operand}.read(place)",
     "constant": "scalar({constant})",
@@ -38,7 +39,7 @@ def _statistic(output: Output) -> str:
     return _PAIRED_STATISTICS.get(output.reduction, f"Total<{output.statistic or output.reduction}>")
 
 
-def _visitor_type(name: str, visitor: Visitor, output: Output | None, scratch_offset: int) -> str:
+def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) -> str:
     element, channels = CPP_TYPES[visitor.dtype], "G::kThreadChannels" if visitor.per_channel else "1"
     runs = f"{visitor.run_columns}, {visitor.run_channels}"
     if visitor.kind == "SharedOperand":
@@ -48,7 +49,8 @@ def _visitor_type(name: str, visitor: Visitor, output: Output | None, scratch_of
     elif output.window:
         window = ", ".join(map(str, (*output.window, output.ragged))).lower()
         sink = f"PoolReduction<G, {_statistic(output)}" if output.statistic else f"PoolStore<G, {element}"
-        arguments = f"{sink}, {channels}>, after_{name}, {output.reduction}, {channels}, {window}"
+        taken = "1" if output.reduces_channels and output.channels == 1 else channels
+        arguments = f"{sink}, {taken}>, {output.reduction}, {channels}, {window}"
     elif output.is_statistic:
         arguments = f"{_statistic(output)}, {channels}"
     else:
@@ -56,8 +58,12 @@ def _visitor_type(name: str, visitor: Visitor, output: Output | None, scratch_of
     return f"{visitor.kind}<G, {arguments}>"
 
 
-def _after_pool(name: str, output: Output) -> str:
-    return block(f"struct after_{name}", [apply_function(output.after, "float v0")], "};")
+def _write(index: int, output: Output) -> str:
+    call = f"output{index}.write(place, v{output.expr}"
+    if not output.window:
+        return f"{call});"
+    body = list(expr_lines(output.after, _FORMS, _POINTWISE, output.first_operand))
+    return block(f"{call}, [&](const auto& v0) VF_INLINE", [*body, f"return v{len(body)};"], "});")
 
 
 def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
@@ -65,15 +71,13 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     region = kernel.region
     operands = len(kernel.visitors) - len(region.outputs)
     names = [f"operand{i}" for i in range(operands)] + [f"output{i}" for i in range(len(region.outputs))]
-    types = list(
-        map(_visitor_type, names, kernel.visitors, [None] * operands + [*region.outputs], kernel.scratch_offsets)
-    )
+    types = list(map(_visitor_type, kernel.visitors, [None] * operands + [*region.outputs], kernel.scratch_offsets))
 
     def writes(expr: int) -> list[str]:
-        return [f"output{i}.write(place, v{expr});" for i, output in enumerate(region.outputs) if output.expr == expr]
+        return [_write(i, output) for i, output in enumerate(region.outputs) if output.expr == expr]
 
     body = writes(0)
-    for expr, line in enumerate(expr_lines(region.exprs, _FORMS, "each<{operation}>({inputs})"), 1):
+    for expr, line in enumerate(expr_lines(region.exprs, _FORMS, _POINTWISE), 1):
         body += [line, *writes(expr)]
 
     # The visitor of a statistic writes its states into the workspace, and leaves the output to a later launch.
@@ -83,7 +87,6 @@ def _epilogue(kernel: ConvKernel, indices: Mapping[str, int]) -> str:
     scratch = " + ".join([f"largest({scratch})", *(f"decltype({name})::kScratchBytes" for name in names[:operands])])
     rows = [f"using Rows = RowReducer<G, G::kConsumers * ({scratch})>;"] * region.reduces_rows
     members = [
-        *(_after_pool(f"output{i}", output) for i, output in enumerate(region.outputs) if output.window),
         *(f"{visitor} {name};" for visitor, name in zip(types, names, strict=True)),
         *rows,
         f"static constexpr int kScratchBytes = {scratch}{' + Rows::kScratchBytes' * len(rows)};\n",

@@ -17,9 +17,11 @@ def float_literal(value: float) -> str:
     return f"{'-' * (value < 0)}infinity()" if math.isinf(value) else f"float({value!r})"
 
 
-def expr_lines(exprs: Sequence[Expr], forms: Mapping[str, str], pointwise: str) -> Iterator[str]:
-    """Defines v1, v2 and so on. An expression that is no row of operations.cuh takes its text from `forms`."""
-    operand = 0
+def expr_lines(exprs: Sequence[Expr], forms: Mapping[str, str], pointwise: str, operand: int = 0) -> Iterator[str]:
+    """Defines v1, v2 and so on. An expression that is no row of operations.cuh takes its text from `forms`.
+
+    `operand` is the number of the first operand.
+    """
     for index, expr in enumerate(exprs[1:], 1):
         inputs, constant = ", ".join(f"v{earlier}" for earlier in expr.inputs), float_literal(expr.constant)
         text = forms.get(expr.operation, pointwise).format(

@@ -231,8 +231,9 @@ class Output:
     the biased variance along its depth axis, and "Softmax", which holds the maximum and the sum of exp(x - maximum)
     there. "Products" are those of a hidden layer, and have one result for the batch.
 
-    A pool's results go through the expressions `after`, which have no operands. With a `statistic`, which is one of
-    the first four reductions, they are then reduced by volume in place of being stored.
+    A pool's results go through the expressions `after`, whose operands are constant over a volume. Those are among the
+    region's operands, from the number `first_operand` on. With a `statistic`, which is one of the first four
+    reductions, the results are then reduced by volume in place of being stored.
     """
 
     expr: int
@@ -243,6 +244,7 @@ class Output:
     window: Triple | None = None
     ragged: bool = False  # If set, the windows that a plane's edge cuts short are kept.
     after: tuple[Expr, ...] = (Expr("input"),)
+    first_operand: int = 0
     statistic: str = ""
 
     @property
@@ -252,6 +254,10 @@ class Output:
     @property
     def is_statistic(self) -> bool:
         return bool(self.statistic or (self.reduction and self.window is None))
+
+    @property
+    def reduces_channels(self) -> bool:
+        return any(expr.operation == "channels" for expr in self.after)
 
     def shape(self, samples: int, size: Sequence[int]) -> tuple[int, ...]:
         if self.is_statistic:
@@ -278,6 +284,11 @@ class Region:
     @property
     def reduces_channels(self) -> bool:
         return any(expr.operation == "channels" for expr in self.exprs)
+
+    @property
+    def needs_all_channels(self) -> bool:
+        """Whether it reduces over the channels anywhere, before a pool or after one."""
+        return self.reduces_channels or any(output.reduces_channels for output in self.outputs)
 
     @property
     def reduces_rows(self) -> bool:

@@ -61,8 +61,12 @@ class FusionGroup:
     def row_norms(self) -> list[Node]:
         return list(filter(normalises_row, self.members))
 
-    def pooled_statistics(self) -> list[Node]:
-        return [tail.statistic for tail in self.tails.values() if tail.statistic]
+    def reductions_after_pools(self) -> list[Node]:
+        return [node for tail in self.tails.values() for node in tail.reductions()]
+
+    def reductions(self) -> list[Node]:
+        of_channels = filter(reduces_channels, self.members)
+        return [*of_channels, *self.row_norms(), *self.reduced, *self.reductions_after_pools()]
 
     def is_of_rows(self, member: Node) -> bool:
         """Returns whether a value has one element for each row. A kernel can neither store nor reduce such a one."""
@@ -72,8 +76,8 @@ class FusionGroup:
         """Returns the nodes that take registers or restrict the tiling, in the graph's order."""
         members = [node for node in self.members if node is not self.conv.node]
         with_operands = [node for node in members if not self.members.keys() >= set(node.all_input_nodes)]
-        reductions = *filter(reduces_channels, members), *self.row_norms(), *self.reduced, *self.pooled_statistics()
-        return sorted({*with_operands, *reductions})
+        with_operands += [node for tail in self.tails.values() for node in tail.with_operands()]
+        return sorted({*with_operands, *self.reductions()})
 
 
 def is_random_mask(operand: Node) -> bool:
@@ -165,6 +169,8 @@ def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> Non
             group.members[node] = None
         else:
             group.reduced[result] = sources[0]
+    for pool in filter(read_pool, group.reduced):
+        group.tails[pool] = tail_of(pool, banned, lambda other: not _operand_refusal(other, group.conv, descendants))
 
 
 def _repeats(argument: Any, own: Any, group: FusionGroup) -> bool:
@@ -228,7 +234,6 @@ def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
         group = FusionGroup(conv)
         _grow(group, banned, takes_rows)
         _add_softmax_sums(group, banned)
-        group.tails = {pool: tail_of(pool, banned) for pool in filter(read_pool, group.reduced)}
         _choose_stores(group)
         of_rows = filter(group.is_of_rows, group.members)
         if not any(group.outside_users(member) or member in group.stored for member in of_rows):

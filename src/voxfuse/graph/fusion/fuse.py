@@ -27,8 +27,8 @@ from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, 
 from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.materialization import is_copy
 from voxfuse.graph.match.nodes import device_of, is_volume, title
-from voxfuse.graph.match.provenance import reduces_channels
 from voxfuse.graph.report import Decision
+from voxfuse.graph.simplify.canonicalize import is_over_volume
 from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
 from voxfuse.planner.conv.search import suits_winograd
@@ -46,24 +46,34 @@ def _largest_that_fits(
         banned = [*banned, costly[-1]]
 
 
-def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], settings: CompileSettings) -> FusionGroup:
-    """Returns the largest group, unless its reductions slow the kernel by more than a pass of their own would cost.
+def _pass_seconds(short: Lowering, whole: Lowering, settings: CompileSettings) -> float:
+    """Estimates the pass that finishes a shorter group. It reads what that writes, and writes what is still missing."""
+    ours, wanted = (each.bytes_written(settings) for each in (short, whole))
+    moved = max(ours.values(), default=0) + sum(size for node, size in wanted.items() if node not in ours)
+    return LAUNCH_SECONDS + moved / settings.gpu(device_of(whole.group.conv.node)).bandwidth
 
-    They may take the registers that Winograd's sum needs, and whole rows leave a block few channels. The pass that a
-    statistic after a pool saves is short.
+
+def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], settings: CompileSettings) -> FusionGroup:
+    """Returns the largest group, unless some of its reductions slow the kernel by more than a pass would cost.
+
+    Most reductions narrow the choice of tiles. A statistic of each volume mainly takes registers, and Inductor's pass
+    for one is slow. So it is weighed only where Winograd's sum needs those registers.
     """
-    whole = _largest_that_fits(conv, choices[0], settings).group
-    doubtful = whole.row_norms() or whole.pooled_statistics()
-    if not (reductions := doubtful or [*filter(reduces_channels, whole.members), *whole.reduced]):
-        return whole
-    problem = Lowering(whole, choices[-1]).problem(settings)
-    if not (doubtful or suits_winograd(problem)):
-        return whole
-    short = _largest_that_fits(conv, choices[0], settings, reductions).group
-    model, shorter = CostModel(settings.gpu(device_of(conv.node))), Lowering(short, choices[-1]).problem(settings)
-    moved = shorter.outputs[0].bytes * (1 + problem.region.reduces_channels_or_rows)
-    seconds = model.best_plan(shorter).schedule.seconds + LAUNCH_SECONDS + moved / model.gpu.bandwidth
-    return short if seconds * MARGIN < model.best_plan(problem).schedule.seconds else whole
+    best = group = _largest_that_fits(conv, choices[0], settings).group
+    if not (reductions := group.reductions()):
+        return best
+    whole, model = Lowering(group, choices[-1]), CostModel(settings.gpu(device_of(conv.node)))
+    problem = whole.problem(settings)
+    if all(map(is_over_volume, reductions)) and not suits_winograd(problem):
+        return best
+    lowest = model.best_plan(problem).schedule.seconds / MARGIN
+    for banned in filter(None, (group.reductions_after_pools(), group.row_norms(), reductions)):
+        short = Lowering(_largest_that_fits(conv, choices[0], settings, banned).group, choices[-1])
+        problem, finishing = short.problem(settings), _pass_seconds(short, whole, settings)
+        can_win = model.floor_seconds(problem) + finishing < lowest
+        if can_win and (seconds := model.best_plan(problem).schedule.seconds + finishing) < lowest:
+            best, lowest = short.group, seconds
+    return best
 
 
 def _leads_to_convolution(node: Node) -> bool:

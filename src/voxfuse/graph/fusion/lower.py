@@ -135,8 +135,12 @@ class Lowering:
     def _pooled_output(self, tail: PoolTail, source: Node) -> Output:
         pool, statistic = read_pool(tail.values[0]), tail.statistic and read_reduction(tail.statistic)
         assert pool
-        after, _, _ = unrounded_exprs(tail.values[:1], tail.values[1:], tail.values[-1:])
+        after, _, operands = unrounded_exprs(tail.values[:1], tail.values[1:], tail.values[-1:])
         output = changed(self._dense_output(tail.result, source), reduction=pool.kind, window=pool.window, after=after)
+        if operands:
+            output = changed(output, first_operand=len(self._operands) + bool(self.candidate.scale_layout))
+        for operand in operands:
+            self._read(operand)
         return changed(output, order=DEFAULT_ORDER, statistic=statistic.kind) if statistic else output
 
     def _reduced_output(self, node: Node, source: Node, has_moments: bool) -> tuple[Output, int | None]:
@@ -156,6 +160,11 @@ class Lowering:
     def problem(self, settings: CompileSettings) -> RegionProblem:
         operands = self.candidate.scale_layout, *(layout_hint(operand, after) for operand, after in self._operands)
         return self.group.conv.problem(self.region, self.candidate.layout, tuple(filter(None, operands)), settings)
+
+    def bytes_written(self, settings: CompileSettings) -> dict[Node, int]:
+        """Returns the size of the tensor that the kernel writes for each node that it replaces."""
+        layouts = dict(zip(self.region.outputs, self.problem(settings).outputs, strict=True))
+        return {node: layouts[output].bytes for node, (output, _) in self._results.items()}
 
     def install(self, plan: Plan[Any]) -> Node:
         """Replaces the group's nodes with a call of `run_region`, and returns that.

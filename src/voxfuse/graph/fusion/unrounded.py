@@ -1,4 +1,4 @@
-"""Translates the pointwise nodes of a prologue, a hidden layer or a pool's tail into expressions.
+"""Translates the nodes of a prologue, a hidden layer or a pool's tail into expressions.
 
 Unlike an epilogue, these store nothing on the way. So they skip casts, and round once, at their end.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from voxfuse.graph.match.aten_ops import read_constant, read_pointwise
+from voxfuse.graph.match.aten_ops import read_constant, read_pointwise, read_reduction
 from voxfuse.ir.idioms import with_idioms
 from voxfuse.ir.region import Expr
 
@@ -41,7 +41,9 @@ def unrounded_exprs(
 
     for node in nodes:
         call = read_pointwise(node)
-        if call is None or call.operation == "Cast":
+        if reduction := read_reduction(node):  # Only a pool's tail has any, and those are over the channels.
+            numbers[node] = number_of(Expr("channels", (read(reduction.source),), reduction=reduction.kind))
+        elif call is None or call.operation == "Cast":
             numbers[node] = read(node.args[0])
         else:
             numbers[node] = number_of(Expr(call.operation, tuple(map(read, call.arguments))))

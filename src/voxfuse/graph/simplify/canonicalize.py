@@ -65,9 +65,10 @@ def _without_identity(argument: Any, user: Node, provenance: Provenance) -> Any:
         return argument
     others = [other for other in user.all_input_nodes if is_tensor(other) and packet(other) is not aten.expand]
     if packet(argument) is aten.expand and any(same_shape(shape(other), shape(user)) for other in others):
-        return argument.args[0] if unreshaped(argument.args[0]) in provenance else argument
+        return argument.args[0] if provenance.may_fuse(unreshaped(argument.args[0])) else argument
     base = unreshaped(argument)
-    is_ours = base in provenance or ((reduction := read_reduction(base)) and reduction.source in provenance)
+    reduction = read_reduction(base)
+    is_ours = provenance.may_fuse(base) or (reduction and provenance.may_fuse(reduction.source))
     return base if is_ours and same_shape(shape(base), shape(argument)) else argument
 
 
@@ -83,11 +84,11 @@ def skip_identities(node: Node, build: Builder, provenance: Provenance) -> Node 
 
 def sink_reshape(node: Node, build: Builder, provenance: Provenance) -> Node | None:
     """f(reshape(y), a) = reshape(f(y, a')), where a' is `a` in the axes of y."""
-    if not read_pointwise(node) or node in provenance:
+    if not read_pointwise(node) or provenance.may_fuse(node):
         return None
     after = shape(node)
     whole = [other for other in node.all_input_nodes if is_tensor(other) and same_shape(shape(other), after)]
-    base = next((unreshaped(other) for other in whole if unreshaped(other) in provenance), None)
+    base = next(filter(provenance.may_fuse, map(unreshaped, whole)), None)
     groups = None if base is None else axis_groups(shape(base), after)
     if base is None or groups is None or same_shape(shape(base), after):
         return None
@@ -119,9 +120,10 @@ def is_canonical(node: Node, reduction: Reduction) -> bool:
 
 
 def is_over_volume(node: Node, *kinds: str) -> bool:
-    """Returns whether this is a canonical reduction of each volume, of one of these kinds."""
-    reduction = read_reduction(node)
-    return bool(reduction and reduction.kind in kinds and reduction.axes == VOLUME and is_canonical(node, reduction))
+    """Returns whether this is a canonical reduction of each volume, of one of these kinds if any are given."""
+    if not (reduction := read_reduction(node)) or (kinds and reduction.kind not in kinds):
+        return False
+    return reduction.axes == VOLUME and is_canonical(node, reduction)
 
 
 def _variance(build: Builder, source: Node, axes: tuple[int, ...]) -> Node:
@@ -140,21 +142,26 @@ def _first_axes(node: Node, reduction: Reduction, is_of_short_rows: bool) -> lis
     return [VOLUME, CHANNELS, DEPTH, *(IN_PLANE if is_alone else row)]
 
 
+def _first_axes_after_pool(reduction: Reduction, reduced: set[int]) -> list[tuple[int, ...]]:
+    """A kernel takes a statistic of a pool's results only in place of storing them, so nothing else may need them."""
+    is_alone = len(unreshaped(reduction.source).users) == len(reduction.source.users) == 1
+    return [VOLUME] * (is_alone and reduction.kind != "Variance") + [CHANNELS] * (reduced == set(CHANNELS))
+
+
 def split_reduction(node: Node, build: Builder, provenance: Provenance) -> Node | None:
     """Reduces axes that a kernel has first, and the rest on the small result."""
     reduction = read_reduction(node)
-    if reduction is None:
-        return None
-    base = unreshaped(reduction.source)
-    # A kernel reduces the results of a pool only in place of storing them, so nothing else may need them.
-    is_pooled = base in provenance.pooled and len(base.users) == len(reduction.source.users) == 1
-    if not (base in provenance or (is_pooled and reduction.kind != "Variance")):
+    if reduction is None or not provenance.may_fuse(base := unreshaped(reduction.source)):
         return None
     before, after, kind = shape(base), shape(reduction.source), reduction.kind
     if (base is reduction.source and is_canonical(node, reduction)) or not (groups := axis_groups(before, after)):
         return None
     reduced = {axis for group in groups if set(group[1]) <= set(reduction.axes) for axis in group[0]}
-    for first in [VOLUME] if is_pooled else _first_axes(node, reduction, reduced == set(ROW) and has_short_rows(base)):
+    if base in provenance.pooled:
+        choices = _first_axes_after_pool(reduction, reduced)
+    else:
+        choices = _first_axes(node, reduction, reduced == set(ROW) and has_short_rows(base))
+    for first in choices:
         if reduced & set(first) and all_ones(before[axis] for axis in first if axis not in reduced):
             break
     else:

@@ -15,10 +15,8 @@ struct PoolStore : Visitor {
 };
 
 // A window's rows lie within a thread and its columns within a warp, and its planes arrive one after another.
-// `Planes` = 0 stands for the whole depth. `Ragged` keeps the windows that a plane's edge cuts short. `After` is
-// the pointwise function of each window's result.
-template <class G, class Sink, class After, class Reduction, int Channels, int Planes, int Rows, int Columns,
-          bool Ragged>
+// `Planes` = 0 stands for the whole depth. `Ragged` keeps the windows that a plane's edge cuts short.
+template <class G, class Sink, class Reduction, int Channels, int Planes, int Rows, int Columns, bool Ragged>
 struct Pool : Sink {
   using P = Place<G>;
   static constexpr int kOwnColumns = smaller(Columns, P::kColumns), kQuads = Columns / kOwnColumns;
@@ -36,7 +34,9 @@ struct Pool : Sink {
         [&](int line, int column, int channel) { windows.at[line][column][channel] = Reduction::identity(); });
   }
 
-  VF_DEVICE void write(const P& place, const Fragment<P::kLines, P::kColumns, Channels>& values) {
+  // `after` maps the fragment of finished windows to the one that the sink takes.
+  template <class After>
+  VF_DEVICE void write(const P& place, const Fragment<P::kLines, P::kColumns, Channels>& values, const After& after) {
     values.for_each([&](int line, int column, int channel) {
       float& window = windows.at[line / Rows][column / kOwnColumns][channel];
       if (!Ragged || place.has_position(line, column)) window = Reduction::apply(window, values(line, column, channel));
@@ -46,11 +46,15 @@ struct Pool : Sink {
 
     windows.for_each([&](int line, int column, int channel) {
       const float total = across_lanes<Reduction, 4, 4 * kQuads>(windows(line, column, channel));
+      windows.at[line][column][channel] = Reduction::finish(total, planes * Rows * Columns);
+    });
+    const auto results = after(windows);
+    results.for_each([&](int line, int column, int channel) {
       const unsigned y = place.row(line * Rows), x = place.column(line * Rows, column * kOwnColumns);
       const bool exists = (x % Columns == 0) & (y + (Ragged ? 1 : Rows) <= unsigned(place.sizes.output.rows)) &
                           (x + (Ragged ? 1 : Columns) <= unsigned(place.sizes.output.columns)) &
                           (!G::kWraps || place.has_position(line * Rows, column * kOwnColumns));
-      const float result = After::apply(Reduction::finish(total, planes * Rows * Columns));
+      const float result = results(line, column, channel);
       Sink::take(place, channel, Planes ? place.plane / planes : 0, y / Rows, x / Columns, result, exists);
     });
     clear();

@@ -33,10 +33,10 @@ VF_DEVICE float across_lanes(float value) {
   return value;
 }
 
-template <class Reduction, class G>
-VF_DEVICE auto over_channels(const Place<G>& place, const typename Place<G>::Values& values) {
+template <class Reduction, class G, int Lines, int Columns>
+VF_DEVICE auto over_channels(const Place<G>& place, const Fragment<Lines, Columns, G::kThreadChannels>& values) {
   static_assert(G::kNTiles == 1, "a quad must hold every channel");
-  Fragment<Place<G>::kLines, Place<G>::kColumns, 1> result;
+  Fragment<Lines, Columns, 1> result;
   result.for_each([&](int line, int column, int) {
     float total;
 #pragma unroll

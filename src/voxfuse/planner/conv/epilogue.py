@@ -214,7 +214,7 @@ class Epilogue:
                 windows = (
                     fragment.values(problem.varies_by_channel[output.expr]) / rows / min(columns, fragment.columns)
                 )
-                finishing = 8 + sum(map(instructions_of, output.after[1:]))
+                finishing = 8 + sum(map(instructions_of, output.after))
                 total += finishing * windows / (planes or problem.size[0])
         return total
 

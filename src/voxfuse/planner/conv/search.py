@@ -104,7 +104,7 @@ _GemmChoice = tuple[tuple[bool, bool, bool], int, int, int, bool]  # These are t
 
 
 def _gemm_choices(problem: RegionProblem, last_resort: bool) -> Iterator[_GemmChoice]:
-    convolution, one_n_tile = problem.region.convolution, problem.region.reduces_channels
+    convolution, one_n_tile = problem.region.convolution, problem.region.needs_all_channels
     if convolution.hidden:
         chunks = problem.input.shape[CHANNEL] // CHUNK_CHANNELS
         for block_channels in block_channel_choices(convolution.hidden, convolution.out_channels):
