@@ -58,6 +58,14 @@ def size(random):
     return [random.randint(5, 9) for _ in range(3)]
 
 
+def select_before_monotone(random):
+    signed, bias = Apply(torch.mul, (6, 1, 1, 1)), Apply(lambda t, b: b - t, (6, 1, 1, 1))
+    norm = random.choice([nn.GroupNorm(2, 6), nn.BatchNorm3d(6), nn.BatchNorm3d(6).eval(), nn.InstanceNorm3d(6)])
+    others = [signed, bias, norm, nn.LeakyReLU(), nn.ELU(), nn.Sigmoid(), nn.Hardtanh(), Apply(lambda t: t / -3)]
+    selection = random.choice([nn.MaxPool3d(2), nn.MaxPool3d((1, 2, 2)), Apply(lambda t: t.amin((2, 3, 4)))])
+    return [small(random, 6), *random.sample(others, 3), nn.Tanh(), selection], size(random)
+
+
 CASES = {
     "skip identities": lambda r: ([small(r, 4), Apply(lambda t: t.flatten(1)[None].view(t.shape).tanh())], size(r)),
     "sink reshape": lambda r: ([small(r, 6), Apply(lambda t, s: (t.flatten(2) * s).tanh(), (6, 1))], size(r)),
@@ -78,6 +86,7 @@ CASES = {
         [small(r, 6), nn.BatchNorm3d(6), r.choice([nn.AvgPool3d(2), nn.AdaptiveAvgPool3d(1)])],
         size(r),
     ),
+    "select before monotone": select_before_monotone,
     "mean before convolution": mean_before_convolution,
     "pool the filter": pool_the_filter,
     "fold scales": lambda r: ([small(r, 5), nn.BatchNorm3d(5).eval()], size(r)),
@@ -131,6 +140,37 @@ def test_two_average_pools_after_a_norm_merge_first(device, launches, full_float
     assert "2x4x1x2x4 float32 (pooled)" in str(voxfuse.explain(model, input))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("norm", [lambda: nn.GroupNorm(2, 4), lambda: nn.BatchNorm2d(4)], ids=["group", "batch"])
+def test_a_max_pool_after_a_norm_with_weights_of_both_signs(device, launches, full_float32, norm):
+    model = randomise(nn.Sequential(nn.Conv2d(2, 4, 3), norm(), nn.ReLU(), nn.MaxPool2d(2))).to(device)
+    model[1].weight.data = torch.tensor([1.5, -0.5, 0, -2], device=device)
+    input = torch.randn(2, 2, 11, 20, device=device)
+    with torch.no_grad():
+        assert "variance of each volume, 2x4x1x4x9 float32 (pooled)" in str(voxfuse.explain(model, input))
+    assert_matches_float64(model, [input], backward=False, tolerance=3e-5)
+    assert len(launches) == 1
+
+
+NOT_MONOTONE = {
+    "silu": nn.SiLU(),
+    "negative slope": nn.LeakyReLU(-0.5),
+    "a step down": Apply(lambda t: torch.where(t > 0, t, t.sigmoid())),
+    "not a number": Apply(lambda t: (t + 1).sqrt()),
+    "a sign from a statistic": Apply(lambda t: t * t.mean((2, 3), keepdim=True)),
+    "a divisor of either sign": Apply(lambda t: t / t.new_tensor([1, -0.0, -2, 0]).view(4, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", NOT_MONOTONE)
+@torch.no_grad()
+def test_a_max_pool_stays_behind_what_is_not_monotone(device, launches, full_float32, name):
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), NOT_MONOTONE[name], nn.MaxPool2d(2)).to(device)
+    input = 3 * torch.randn(2, 2, 6, 18, device=device)
+    exact = copy.deepcopy(model).double()(input.double())
+    torch.testing.assert_close(voxfuse.optimize(model)(input).double(), exact, equal_nan=True, rtol=1e-3, atol=1e-4)
+    assert launches
 
 
 def test_a_mean_along_the_depth_of_large_planes(device, launches, full_float32):

@@ -81,6 +81,11 @@ def _merged_pool(node: Node, provenance: Provenance) -> Pool | None:
     return Pool(inner.kind, inner.source, window) if fits else None
 
 
+def awaits_merging(pool: Node, provenance: Provenance) -> bool:
+    """Returns whether the pool is about to merge with the next one, so that no rule may put anything between them."""
+    return any(_merged_pool(user, provenance) for call in pool.users for user in (call, *call.users))
+
+
 def merge_pools(node: Node, build: Builder, provenance: Provenance) -> Node | None:
     """A pool of a pool is one pool with the product of their windows."""
     pool = _merged_pool(node, provenance)
@@ -112,8 +117,8 @@ def average_before_affine(node: Node, build: Builder, provenance: Provenance) ->
     """mean(y * a + b) = mean(y) * a + b. After a norm, this saves the second pass over y."""
     average: Callable[[Node], Node]
     if (pool := read_pool(node)) and pool.kind == "Mean" and pool.source in provenance.late:
-        if any(_merged_pool(user, provenance) for user in node.users):
-            return None  # The affine map would come between the two pools, and keep them from merging.
+        if awaits_merging(node, provenance):
+            return None
         source, average = pool.source, lambda x: emit_pool(build, "Mean", x, pool.window)
     elif (mean := read_reduction(node)) and mean.kind == "Mean" and mean.axes != CHANNELS and is_canonical(node, mean):
         source, average = mean.source, lambda x: emit_reduction(build, "Mean", x, mean.axes)

@@ -9,7 +9,7 @@ from voxfuse.graph.match.aten_ops import unreshaped
 from voxfuse.graph.match.convolution import note_rule, read_conv_node
 from voxfuse.graph.match.nodes import Builder, is_tensor, reads_strides, replace
 from voxfuse.graph.match.provenance import Provenance
-from voxfuse.graph.simplify import algebra, canonicalize, pooled_filters
+from voxfuse.graph.simplify import algebra, canonicalize, monotone, pooled_filters
 
 # A rule returns the node that replaces the one it was given, or None before it builds anything.
 Rule = Callable[[Node, Builder, Provenance], Node | None]
@@ -21,6 +21,7 @@ RULES: tuple[Rule, ...] = (
     algebra.reduce_before_slicing,
     algebra.merge_pools,
     algebra.average_before_affine,
+    monotone.select_before_monotone,
     algebra.mean_before_convolution,
     algebra.fold_scales,
     pooled_filters.pool_the_filter,
