@@ -19,6 +19,7 @@ from voxfuse._compat.fx import REALIZE
 from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
 from voxfuse.graph import pipeline
+from voxfuse.graph.match.nodes import Builder
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.realize import mark_stored_values
 from voxfuse.planner.arch import H100
@@ -292,6 +293,34 @@ def test_a_long_sum_with_several_users_is_stored(terms, is_stored):
     graph = make_fx(two_users, tracing_mode="fake")(*torch.ones(terms, 1, 2, 3, 4, 5).unbind()).graph
     mark_stored_values(graph)
     assert [bool(node.meta.get(REALIZE)) for node in graph.nodes if len(node.users) == 2] == [is_stored]
+
+
+UNREAD_INPUTS = {
+    "overlapping pool": (nn.MaxPool3d(3, 2, 1), 3),
+    "adaptive max": (nn.AdaptiveMaxPool3d(3), 3),
+    "adaptive max of an image": (nn.AdaptiveMaxPool2d(3), 2),
+    "adaptive mean": (nn.AdaptiveAvgPool3d(3), 3),
+    "replicate": (nn.ReplicationPad3d(1), 3),
+    "replicate a signal": (nn.ReplicationPad1d(2), 1),
+}
+
+
+@pytest.mark.parametrize("case", [slow(case) if index else case for index, case in enumerate(UNREAD_INPUTS)])
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
+def test_an_input_that_a_gradient_ignores_is_not_recomputed(device, launches, full_float32, case, dynamic):
+    layer, rank = UNREAD_INPUTS[case]
+    convolution = getattr(nn, f"Conv{rank}d")
+    model = nn.Sequential(convolution(2, 8, 3, 2), nn.SiLU(), layer, convolution(8, 4, 1)).to(device)
+    input = torch.randn(2, 2, *(9, 11, 21)[-rank:], device=device)
+
+    def full_of_nan(build, like, blank=Builder.blank):
+        return build(torch.ops.aten.add.Tensor, blank(build, like), torch.nan)
+
+    uncached = torch._inductor.config.patch(force_disable_caches=True)
+    with uncached, patch.object(Builder, "blank", autospec=True, side_effect=full_of_nan) as blank:
+        assert_matches_float64(model, [input], compiler=partial(through_inductor, dynamic=dynamic), tolerance=3e-5)
+    assert blank.called
+    assert launches
 
 
 def test_a_gradient_of_sixteen_bits_is_not_stored_in_float32(device, launches):

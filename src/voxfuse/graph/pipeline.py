@@ -23,6 +23,7 @@ from voxfuse.graph.post_grad.channels_last import prefer_channels_last
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
 from voxfuse.graph.post_grad.realize import compute_compared_values_once, mark_stored_values, unroll_pools
+from voxfuse.graph.post_grad.unread_inputs import skip_unread_inputs
 from voxfuse.graph.pre_grad.frame_caches import fix_cache_lengths, keep_caches_channels_last
 from voxfuse.graph.pre_grad.lifting import lift_to_volumes
 from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms, skip_gradients_of_cancelled_biases
@@ -78,6 +79,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, multiply_patches_as_matrices, takes_settings=True),
     Pass(Phase.POST_GRAD, save_taps, takes_settings=True),
     Pass(Phase.POST_GRAD, prefer_channels_last),
+    Pass(Phase.POST_GRAD, skip_unread_inputs),
     Pass(Phase.POST_GRAD, split_backward, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_hidden_layers, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_weight_gradients, takes_settings=True),

@@ -19,7 +19,6 @@ from voxfuse.graph.match.nodes import (
     replace,
     value,
 )
-from voxfuse.ir.layout import dense_strides
 from voxfuse.ir.region import CHANNELS_LAST
 
 
@@ -68,11 +67,7 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
     like = value(weight)
     if not _is_only_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
         return
-    strides = list(dense_strides(like.shape, CHANNELS_LAST))
-    blank = Builder(weight, call)(
-        aten.empty_strided.default, list(like.shape), strides, dtype=like.dtype, device=like.device
-    )
-    call.update_arg(2, blank)
+    call.update_arg(2, Builder(weight, call).blank(torch.empty_like(like, memory_format=torch.channels_last_3d)))
     erase_if_dead(weight)
     for cast in filter(is_cast, list(result.users)):
         if like.is_contiguous():

@@ -183,6 +183,11 @@ class Builder:
         options = {"dtype": torch.int64, "device": device_of(like), "requires_grad": False}
         return self(prims.iota.default, length, start=0, step=1, **options)
 
+    def blank(self, like: torch.Tensor) -> Node:
+        """Returns uninitialised memory with the sizes and the strides of a fake tensor."""
+        sizes, strides = list(like.shape), list(like.stride())
+        return self(aten.empty_strided.default, sizes, strides, dtype=like.dtype, device=like.device)
+
     def _record(self, node: Node) -> Node:
         node.meta.update({key: self._origin.meta[key] for key in _INHERITED_META if key in self._origin.meta})
         refresh(node, self._fake_mode)
