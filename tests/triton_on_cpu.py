@@ -43,12 +43,14 @@ _BLOCKS = {
 class Kernel:
     """Stands in for Inductor's autotuner. Blocks run in a random order, which shows a race between them."""
 
-    def __init__(self, function, meta):
-        self.function, self.meta = function, meta
+    def __init__(self, function, inductor_meta, size_hints=None, **_):
+        self.function, self.meta = function, inductor_meta
+        # Inductor leaves out the mask of an axis that is known to have one element, since its blocks then have one too.
+        self.blocks = _BLOCKS | {f"{axis.upper()}BLOCK": 1 for axis, hint in (size_hints or {}).items() if hint == 1}
 
     def run(self, *arguments, stream=None):
         names = list(inspect.signature(self.function.fn).parameters)
-        blocks = _BLOCKS | {"XBLOCK": 1} if "RSPLIT_SIZE" in names else _BLOCKS
+        blocks = self.blocks | {"XBLOCK": 1} if "RSPLIT_SIZE" in names else self.blocks
         blocks = blocks | ((self.meta.get("combo_grid_meta") or {}).get("default_config") or {})
         sizes = dict(zip(names, arguments, strict=False))
         sizes |= dict(zip(self.meta.get("extra_launcher_args", ()), arguments[len(sizes) :], strict=False))
@@ -120,7 +122,7 @@ triton_helpers.libdevice = Libdevice()
 triton_helpers.set_driver_to_cpu = lambda: None
 _triton.triton_hash_with_backend = lambda: "interpreter"
 for _name in "pointwise", "reduction", "persistent_reduction", "foreach", "split_scan", "cooperative_reduction":
-    setattr(triton_heuristics, _name, lambda inductor_meta, **_: lambda function: Kernel(function, inductor_meta))
+    setattr(triton_heuristics, _name, lambda **keywords: lambda function: Kernel(function, **keywords))
 AsyncCompile.triton = lambda self, name, source, **_: getattr(PyCodeCache.load(source), name)
 for _module in scheduler, ir, lowering, decomposition:
     _module.is_gpu = lambda device: device is not None
