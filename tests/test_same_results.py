@@ -64,6 +64,16 @@ def test_every_map_has_its_peak(device, launches, dtype):
     assert len(launches) == 1
 
 
+@torch.no_grad()
+def test_a_map_that_the_model_computes_twice_has_its_peak(device, launches):
+    def peaks(y):
+        return (y / 3).sigmoid().exp() == (y / 3).sigmoid().exp().amax(VOLUME, keepdim=True)
+
+    model = after(peaks, nn.Conv3d(4, 8, 3)).to(device)
+    assert through_inductor(model)(torch.randn(8, 4, 4, 4, 6, device=device)).sum(VOLUME).all()
+    assert len(launches) == 1
+
+
 @pytest.mark.gpu
 def test_the_gradient_of_an_extreme_finds_it_after_the_bias_of_a_fallback():
     model = after(lambda y: y.amax(VOLUME), nn.Conv3d(64, 64, 1)).to("cuda", torch.bfloat16)

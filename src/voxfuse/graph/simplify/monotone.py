@@ -24,6 +24,7 @@ from voxfuse.graph.match.aten_ops import (
     read_pool,
     read_reduction,
 )
+from voxfuse.graph.match.comparisons import find_ties
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.nodes import Builder, aten, device_of, is_volume, packet, same_shape, shape, value
 from voxfuse.graph.match.provenance import Provenance
@@ -89,7 +90,8 @@ def _single_step(node: Node, provenance: Provenance) -> _Step | None:
     factor = call.arguments[is_first]
     if (constant := read_constant(factor)) is not None:
         return _Step(source, (node,), constant < 0) if constant and isfinite(constant) else None
-    signed = _signed_inputs(factor, provenance.convs[node], provenance) if is_float(factor) else None
+    is_readable = is_float(factor) and device_of(factor) == device_of(node)
+    signed = _signed_inputs(factor, provenance.convs[node], provenance) if is_readable else None
     if signed is None or (signed and operation == "Divide"):  # A divisor may be zero.
         return None
     return _Step(source, (node,), factor=factor if signed else None)
@@ -173,6 +175,8 @@ def select_before_monotone(node: Node, build: Builder, provenance: Provenance) -
     chains = [found[:count] for count in range(len(found), 0, -1)]
     gains = [_saved_instructions(chain, provenance, may_pass_norm) for chain in chains]
     if not gains or max(gains) <= least_gain:
+        return None
+    if source in find_ties(node.graph)[1]:  # Another kernel would compute the steps for the selected values.
         return None
     steps = chains[gains.index(max(gains))]
     direction = _direction(steps, build, provenance)
