@@ -176,7 +176,7 @@ def select_before_monotone(node: Node, build: Builder, provenance: Provenance) -
     gains = [_saved_instructions(chain, provenance, may_pass_norm) for chain in chains]
     if not gains or max(gains) <= least_gain:
         return None
-    if source in find_ties(node.graph)[1]:  # Another kernel would compute the steps for the selected values.
+    if source in find_ties(node.graph)[1]:  # Another kernel might round the selected value differently.
         return None
     steps = chains[gains.index(max(gains))]
     direction = _direction(steps, build, provenance)
