@@ -18,11 +18,13 @@ import voxfuse
 from voxfuse._compat.fx import REALIZE
 from voxfuse.api.explain import decide
 from voxfuse.bench.problems import Apply
+from voxfuse.config import CompileSettings
 from voxfuse.graph import pipeline
 from voxfuse.graph.match.nodes import Builder
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.realize import mark_stored_values
 from voxfuse.planner.arch import H100
+from voxfuse.planner.plan import search_plans
 from voxfuse.testing.accuracy import randomise
 
 
@@ -114,6 +116,22 @@ def test_what_follows_a_pool_runs_on_each_window(device, launches, full_float32,
     assert (len(decision.problem.region.outputs[0].after) > 1) == (case not in ("global pool", "needed twice"))
     assert_matches_float64(model, [input], backward=False, tolerance=3e-5 if dtype == torch.float32 else 1e-3)
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize(("samples", "orientations"), [(1, 3), (4, 2)], ids=["shared", "for each sample"])
+@torch.no_grad()
+def test_an_operand_after_a_pool_in_every_orientation(device, launches, full_float32, samples, orientations):
+    """Where samples are rows, one that differs between them would vary within a kernel's volume."""
+    model = nn.Sequential(nn.Conv2d(2, 6, 3), nn.AvgPool2d(2), Apply(torch.mul, (samples, 6, 1, 1))).to(device)
+    input = torch.randn(4, 2, 6, 10, device=device)
+    (decision,) = decide(model, [input])
+    gpu = CompileSettings.current().gpu(device)
+    plans = {plan.config.orientation: plan for plan in search_plans(decision.problem, gpu)}
+    for plan in plans.values():
+        torch.compiler.reset()
+        with patch("voxfuse.ops.timers.best_plan", return_value=plan):
+            assert_matches_float64(copy.deepcopy(model), [input], backward=False)
+    assert len(plans) == len({program.source for program in launches}) == orientations
 
 
 def test_a_softmax_over_the_volume_gathers_both_statistics_at_once(device, launches, full_float32):

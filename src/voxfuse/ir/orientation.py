@@ -28,13 +28,13 @@ def _has_one_plane(problem: Problem) -> bool:
 
 
 def _can_mix_samples(problem: Problem) -> bool:
-    """A statistic and a prologue's operand each belong to one sample."""
+    """A statistic belongs to one sample, and a work tile reads the operands of a prologue or a pool's tail once."""
     layout = problem.input
     operands = [each for index, each in enumerate(layout.tensors) if index not in layout.prologue.tensor_indices]
-    if isinstance(problem, RegionProblem) and (
-        problem.has_free_batch or any(output.is_statistic for output in problem.region.outputs)
-    ):
-        return False
+    if isinstance(problem, RegionProblem):
+        if problem.has_free_batch or any(output.is_statistic for output in problem.region.outputs):
+            return False
+        operands += problem.operands_after_pools
     return problem.samples > 1 and all(operand.shape[0] == 1 for operand in operands)
 
 

@@ -46,6 +46,10 @@ class RegionProblem:
     def samples(self) -> int:
         return self.input.shape[0]
 
+    @property
+    def operands_after_pools(self) -> list[Layout]:
+        return [self.operands[index] for output in self.region.outputs for index in output.operand_numbers]
+
     @cached_property
     def size(self) -> Triple:
         """The part of the convolution's output that the kernel computes, which is what some output needs."""

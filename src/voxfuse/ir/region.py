@@ -259,6 +259,10 @@ class Output:
     def reduces_channels(self) -> bool:
         return any(expr.operation == "channels" for expr in self.after)
 
+    @property
+    def operand_numbers(self) -> range:
+        return range(self.first_operand, self.first_operand + sum(expr.operation == "operand" for expr in self.after))
+
     def shape(self, samples: int, size: Sequence[int]) -> tuple[int, ...]:
         if self.is_statistic:
             size = (2 if self.reduction in ("Moments", "Softmax") else 1, 1, 1)
