@@ -175,6 +175,20 @@ def test_equal_outputs_have_their_own_memory(device, launches, compiler):
 
 @torch.no_grad()
 @both_compilers
+def test_a_slice_of_a_returned_mean_shares_its_memory(device, launches, compiler):
+    def results(y):
+        mean = y.mean((2, 3), keepdim=True)
+        return y, mean, mean[:, :1]
+
+    model, x = after(results, nn.Conv2d(3, 8, 1)).to(device), torch.randn(2, 3, 5, 20, device=device)
+    theirs, ours = model(x), compiler(model)(x)
+    assert ours[2].data_ptr() == ours[1].data_ptr()
+    torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
+    assert len(launches) == 1
+
+
+@torch.no_grad()
+@both_compilers
 def test_results_that_are_views_have_pytorchs_strides_and_memory(device, launches, compiler):
     class Viewing(nn.Sequential):
         def forward(self, x):
