@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from voxfuse import ops
-from voxfuse.graph.match.aliasing import base_of, is_view
+from voxfuse.graph.match.aliasing import base_of, refresh_views
 from voxfuse.graph.match.nodes import Builder, aten, is_tensor, results_of, value
 
 
@@ -18,14 +18,10 @@ def _is_written_by_a_region(node: Node) -> bool:
     return any(source.target is ops.run_region for source in node.all_input_nodes)
 
 
-def _storage(node: Node) -> Any:
-    """Asks a view's base, because the view's own fake value is stale if an earlier pass has replaced that base."""
-    return _storage(node.all_input_nodes[0]) if is_view(node) else value(node).untyped_storage()
-
-
 @contextmanager
 def outputs_kept_apart(graph: Graph) -> Iterator[None]:
-    storages = [_storage(result) if is_tensor(result) else None for result in results_of(graph)]
+    refresh_views(graph)  # An earlier pass may have replaced the base of a returned view.
+    storages = [value(result).untyped_storage() if is_tensor(result) else None for result in results_of(graph)]
     yield
     output, results, owners = graph.output_node(), results_of(graph), dict[Node, Any]()
     copies = dict[tuple[Node, Any], Node]()
