@@ -129,7 +129,9 @@ def test_an_operand_after_a_pool_in_every_orientation(device, launches, full_flo
     plans = {plan.config.orientation: plan for plan in search_plans(decision.problem, gpu)}
     for plan in plans.values():
         torch.compiler.reset()
-        with patch("voxfuse.ops.timers.best_plan", return_value=plan):
+        # Inductor's cache would serve the first plan's graph again.
+        uncached = torch._inductor.config.patch(fx_graph_cache=False)
+        with uncached, patch("voxfuse.ops.timers.best_plan", return_value=plan):
             assert_matches_float64(copy.deepcopy(model), [input], backward=False)
     assert len(plans) == len({program.source for program in launches}) == orientations
 
