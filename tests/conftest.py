@@ -3,13 +3,15 @@ import gc
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 from support import SCALED, use_precision
 
 import voxfuse
-from voxfuse.config import CompileSettings
+from voxfuse import config
+from voxfuse.config import EMULATED_GPU, CompileSettings
 from voxfuse.ops.loader import LoadedProgram
 from voxfuse.runtime import emulator
 
@@ -100,6 +102,13 @@ def lenient_device(request, planner_decides):
         return
     with voxfuse.emulate():
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def few_multiprocessors(monkeypatch):
+    """Plans for as few as the emulator has. A tiny layer leaves most of a real GPU idle, and gets other plans there."""
+    detect, count = config._detected_gpu, EMULATED_GPU.multiprocessors
+    monkeypatch.setattr(config, "_detected_gpu", lambda device: replace(detect(device), multiprocessors=count))
 
 
 @pytest.fixture

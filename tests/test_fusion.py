@@ -106,6 +106,7 @@ AFTER_POOLS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float16)], ids=str)
 @pytest.mark.parametrize("case", AFTER_POOLS)
+@pytest.mark.usefixtures("few_multiprocessors")
 def test_what_follows_a_pool_runs_on_each_window(device, launches, full_float32, case, dtype):
     layers, rank, written = AFTER_POOLS[case]
     model = nn.Sequential(getattr(nn, f"Conv{rank}d")(2, 6, 3), nn.SiLU(), *copy.deepcopy(layers)).to(device, dtype)
@@ -118,6 +119,7 @@ def test_what_follows_a_pool_runs_on_each_window(device, launches, full_float32,
     assert len(launches) == 1
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
 @pytest.mark.parametrize(("samples", "orientations"), [(1, 3), (4, 2)], ids=["shared", "for each sample"])
 @torch.no_grad()
 def test_an_operand_after_a_pool_in_every_orientation(device, launches, full_float32, samples, orientations):

@@ -80,6 +80,7 @@ def test_strict_leaves_to_pytorch_what_it_cannot_run(compile):
     assert "Conv2d 2 -> 2, kernel 1x1: there are no kernels for torch.float64" in str(seen)
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
 @torch.no_grad()
 def test_a_stage_may_fit_only_with_rows_as_the_depth(device, launches):
     """Upright, a thread would hold the sums of 128 channels for each of four output phases."""

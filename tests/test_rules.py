@@ -159,7 +159,8 @@ NOT_MONOTONE = {
     "a step down": Apply(lambda t: torch.where(t > 0, t, t.sigmoid())),
     "not a number": Apply(lambda t: (t + 1).sqrt()),
     "a sign from a statistic": Apply(lambda t: t * t.mean((2, 3), keepdim=True)),
-    "a divisor of either sign": Apply(lambda t: t / t.new_tensor([1, -0.0, -2, 0]).view(4, 1, 1)),
+    # Inductor writes a short flat constant into its kernel, and on a GPU its -0.0 then loses the sign.
+    "a divisor of either sign": Apply(lambda t: t / t.new_tensor([[[1]], [[-0.0]], [[-2]], [[0]]])),
 }
 
 
