@@ -8,6 +8,7 @@ import torch
 from networks import Decoder, UNet
 from programs import volume
 from support import through_inductor
+from torch import nn
 
 import voxfuse
 from voxfuse.backend import progress
@@ -55,3 +56,17 @@ def test_progress_names_the_phase_that_is_running(monkeypatch):
         with progress.phase("inner"):
             assert reported() == "inner"
         assert reported() == "outer"
+
+
+@pytest.mark.parametrize(
+    ("channels", "after", "reason"),
+    [
+        (192, nn.GroupNorm(32, 192), "group_norm: it would slow the kernel by more than a pass of its own costs"),
+        (512, nn.Softmax(1), "softmax: no tiling has the registers for it"),
+    ],
+)
+@torch.no_grad()
+def test_a_slow_stage_is_told_from_one_that_does_not_fit(channels, after, reason):
+    model = nn.Sequential(nn.Conv3d(192, channels, 3, padding=1), after).bfloat16()
+    input = torch.empty(1, 8, 120, 208, 192, dtype=torch.bfloat16).movedim(-1, 1)
+    assert f"ends before: {reason}" in str(voxfuse.explain(model, input, gpu="H100"))

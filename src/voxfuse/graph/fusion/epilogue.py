@@ -1,7 +1,7 @@
 """Grows a convolution's fusion group, which says what nodes its epilogue computes and what values it stores."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from voxfuse.graph.match.provenance import lies_on, normalises_row, reduces_chan
 from voxfuse.graph.simplify.canonicalize import is_canonical, is_over_volume
 
 _NEEDS_STATISTIC = "it needs a statistic of the whole output first"
-_NO_TILING, _NO_STAGE = "no tiling has the registers for it", "kernels have no stage for it"
+_NO_STAGE = "kernels have no stage for it"
 
 
 @dataclass
@@ -135,7 +135,7 @@ def _reduction_refusal(node: Node) -> str | None:
     return None
 
 
-def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> None:
+def _grow(group: FusionGroup, banned: Mapping[Node, str], takes_rows: bool) -> None:
     conv = group.conv.node
     descendants = {conv}
     group.members[conv], node = None, conv
@@ -151,7 +151,7 @@ def _grow(group: FusionGroup, banned: Collection[Node], takes_rows: bool) -> Non
         reduction = read_reduction(node)
         is_row_norm = takes_rows and normalises_row(node) and reduction and is_canonical(node, reduction)
         if result in banned:
-            refusal: str | None = _NO_TILING
+            refusal: str | None = banned[result]
         elif is_row_norm:
             refusal = None
         elif read_pointwise(node):
@@ -228,8 +228,11 @@ def _choose_stores(group: FusionGroup) -> None:
             available.add(member)
 
 
-def grow_group(conv: ConvNode, banned: Collection[Node] = ()) -> FusionGroup:
-    """A norm over rows joins only as a whole, since the pass that finished a part of it could do all of it."""
+def grow_group(conv: ConvNode, banned: Mapping[Node, str]) -> FusionGroup:
+    """`banned` maps the nodes that must stay outside to the reasons, for `explain`.
+
+    A norm over rows joins only as a whole, since the pass that finished a part of it could do all of it.
+    """
     for takes_rows in (not banned, False):
         group = FusionGroup(conv)
         _grow(group, banned, takes_rows)

@@ -36,14 +36,15 @@ from voxfuse.planner.plan import can_fuse
 
 
 def _largest_that_fits(
-    conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings, banned: Sequence[Node] = ()
+    conv: ConvNode, candidate: PrologueCandidate, settings: CompileSettings, slow: Sequence[Node] = ()
 ) -> Lowering:
+    banned = dict.fromkeys(slow, "it would slow the kernel by more than a pass of its own costs")
     while True:
         lowering = Lowering(grow_group(conv, banned), candidate)
         costly = lowering.group.costly()
         if not costly or can_fuse(lowering.problem(settings), settings.gpu(device_of(conv.node))):
             return lowering
-        banned = [*banned, costly[-1]]
+        banned[costly[-1]] = "no tiling has the registers for it"
 
 
 def _pass_seconds(short: Lowering, whole: Lowering, settings: CompileSettings) -> float:
@@ -67,8 +68,8 @@ def _fastest_group(conv: ConvNode, choices: Sequence[PrologueCandidate], setting
     if all(map(is_over_volume, reductions)) and not suits_winograd(problem):
         return best
     lowest = model.best_plan(problem).schedule.seconds / MARGIN
-    for banned in filter(None, (group.reductions_after_pools(), group.row_norms(), reductions)):
-        short = Lowering(_largest_that_fits(conv, choices[0], settings, banned).group, choices[-1])
+    for slow in filter(None, (group.reductions_after_pools(), group.row_norms(), reductions)):
+        short = Lowering(_largest_that_fits(conv, choices[0], settings, slow).group, choices[-1])
         problem, finishing = short.problem(settings), _pass_seconds(short, whole, settings)
         can_win = model.floor_seconds(problem) + finishing < lowest
         if can_win and (seconds := model.best_plan(problem).schedule.seconds + finishing) < lowest:
