@@ -123,8 +123,13 @@ class LaunchSettings(NamedTuple):
     deterministic: bool
 
     @staticmethod
-    def current() -> "LaunchSettings":
-        return LaunchSettings(allows_tf32(), main_loop_override(), is_deterministic())
+    def current(dtype: torch.dtype = torch.float32) -> "LaunchSettings":
+        """The switch for TF32 is the slowest to read, and a call in another dtype does not depend on it."""
+        return _launch_settings(dtype is torch.float32 and allows_tf32(), main_loop_override(), is_deterministic())
+
+
+# Every launch reads the settings, and finding a named tuple takes a fraction of the time of building one.
+_launch_settings = cache(LaunchSettings)
 
 
 class CompileSettings(NamedTuple):

@@ -73,14 +73,13 @@ def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
 
 def is_transformed() -> bool:
     """Returns whether a `torch.func` transform or forward-mode differentiation is active."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_intercepted() -> bool:
     """Returns whether a mode, a transform or the JIT tracer wants to see each operator that is called."""
-    return bool(
-        _C._len_torch_dispatch_stack() or _C._is_torch_function_mode_enabled() or _C._is_tracing() or is_transformed()
-    )
+    has_mode = _C._len_torch_dispatch_stack() > 0 or _C._is_torch_function_mode_enabled()
+    return has_mode or _C._is_tracing() or is_transformed()
 
 
 def is_in_backward() -> bool:

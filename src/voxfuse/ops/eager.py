@@ -26,8 +26,13 @@ def _integers(value: Any) -> tuple[int, ...] | str:
     """Returns an argument in a form that can key a cache, which is empty if it has the wrong type."""
     if type(value) is int:
         return (value,)
-    if type(value) is tuple and set(map(type, value)) == {int}:
-        return value
+    if type(value) is tuple:
+        # Every call of a module comes here three times, and this loop is far quicker than `all`.
+        for n in value:
+            if type(n) is not int:
+                break
+        else:
+            return value
     values = value if isinstance(value, (tuple, list)) else (value,)
     return value if isinstance(value, str) else tuple(int(n) for n in values) if all(map(_is_integer, values)) else ()
 
@@ -126,7 +131,7 @@ def run_convolution(
     arguments = (rank, transposed, int(groups), *spatial)
 
     if unobserved and input.dim() == rank + 2 and input.numel():
-        key = arguments, switches.strict, switches.emulate, switches.policy, LaunchSettings.current()
+        key = arguments, switches.strict, switches.emulate, switches.policy, LaunchSettings.current(tensors[0].dtype)
         if prepared := _prepared_call(key, tensors):
             return prepared.run(*tensors)
 

@@ -48,11 +48,11 @@ class LoadedProgram:
         self._launcher = load_on(device, program.source, program.launches)
         # A call copies these words, and fills in only the addresses.
         self._words = array("q", chain.from_iterable(program.sizes.values()))
-        self._address_words: list[int] = []
+        self._address_words: list[tuple[int, int]] = []
         self._workspace_words: list[tuple[int, int]] = []
         for tensor in program.tensors:
             if tensor.workspace_offset is None:
-                self._address_words.append(len(self._words))
+                self._address_words.append((len(self._address_words), len(self._words)))
             else:
                 self._workspace_words.append((len(self._words), tensor.workspace_offset))
             self._words.extend((0, *tensor.strides))
@@ -68,8 +68,8 @@ class LoadedProgram:
     ) -> None:
         """Launches the kernels. `call_order` says what these four are for wgrad."""
         words, tensors = self._words[:], call_order(inputs, weight, operands, outputs)
-        for word, tensor in zip(self._address_words, tensors, strict=True):
-            words[word] = tensor.data_ptr()
+        for index, word in self._address_words:
+            words[word] = tensors[index].data_ptr()
         if self.program.workspace_bytes:
             tensors.append(self.allocate(*self._workspace))
             start = tensors[-1].data_ptr()

@@ -64,8 +64,9 @@ def load(source: str, launches: Sequence[Launch], architecture: str, device: int
             with bound(device):
                 return launcher(words, tensors)
         stream, parameters = stream_at(current_raw_stream(device)), array("Q", words.buffer_info()[:1])
+        address = parameters.buffer_info()[0]
         for call in calls:
-            if (reply := launch(*call, stream, parameters.buffer_info()[0], 0))[0]:
+            if (reply := launch(*call, stream, address, 0))[0]:
                 checked(reply)
         return None
 
