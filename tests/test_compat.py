@@ -31,6 +31,7 @@ from voxfuse._compat.peak_memory import ordering_on_demand
 from voxfuse._compat.realizing import realizing
 from voxfuse._compat.speed import quick_compilation
 from voxfuse.api.eager_tier import EagerTier
+from voxfuse.bench.problems import Apply
 
 aten = torch.ops.aten
 
@@ -214,6 +215,14 @@ def pool_index_over_one_element():
     return torch.compile(model)(torch.randn(2, 2, 3, 3, 3, device="cuda"))[1].any()
 
 
+def roundings_dropped():
+    casts = []
+    record = lambda graph: casts.extend(node.args[1] for node in graph.nodes if "convert" in node.name)  # noqa: E731
+    with torch._inductor.config.patch(force_disable_caches=True, post_grad_custom_pre_pass=record):
+        through_inductor(Apply(lambda x: x.exp().half().float().sin()))(torch.ones(2))
+    return torch.float16 not in casts
+
+
 def caches_made_early():
     def decode(weight, first, *later):
         caches = [first := first @ weight for _ in range(8)]
@@ -251,6 +260,7 @@ PROVOCATIONS = {
     "VIEW_OF_UNFIXED_LAYOUT": view_of_unfixed_layout,
     "SCATTER_CHAINS_INLINED": scatter_chains_inlined,
     "PADDING_INSIDE_CAT": padding_inside_cat,
+    "ROUNDINGS_DROPPED": roundings_dropped,
     "CACHES_MADE_EARLY": caches_made_early,
 }
 IN_TRITON_CODE = {

@@ -73,6 +73,8 @@ FOREACH_FUSION_RACES = Fault()
 COALESCING_OF_FREE_SIZES = Fault(fixed_in=(2, 13))
 # Over a single element, Triton code drops a max pool's padding mask, and its index lies outside the input.
 POOL_INDEX_OVER_ONE_ELEMENT = Fault()
+# It drops a rounding to 16 bits that is widened again, so the value that could be stored narrow is stored wide.
+ROUNDINGS_DROPPED = Fault(fixed_in=(2, 13))
 # It runs a causal model's short first chunk through all layers at once, and keeps a cache for each until the next.
 CACHES_MADE_EARLY = Fault()
 

@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import sympy
+import torch
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
@@ -18,6 +19,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
@@ -44,8 +46,23 @@ def compile_module(
     refresh_views: Callable[[Graph], None],
 ) -> Callable[..., Any]:
     """Traces Dynamo's graph to ATen, and gives each forward, backward or inference graph to `compile_one`."""
-    with autograd_config.patch(dict(autograd_settings)), _without_range_warnings(), _before_donation(refresh_views):
+    with (
+        autograd_config.patch(dict(autograd_settings)),
+        _without_range_warnings(),
+        _before_donation(refresh_views),
+        _keeping_roundings(),
+    ):
         return compile_fx(module, inputs, compile_one, dict(settings), decompositions)  # type: ignore[return-value]
+
+
+def _keeping_roundings() -> AbstractContextManager[Any]:
+    """Lets Inductor merge two casts only if the first is not the narrower, as later releases do."""
+    if not faults.ROUNDINGS_DROPPED.is_present:
+        return nullcontext()
+    (merging,) = joint_graph.patterns["call_function", torch.ops.prims.convert_element_type.default]
+    return patch.object(
+        merging, "extra_check", lambda match: match.kwargs["dtype1"].itemsize >= match.kwargs["dtype2"].itemsize
+    )
 
 
 def _before_donation(prepare: Callable[[Graph], None]) -> AbstractContextManager[Any]:
