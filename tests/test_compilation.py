@@ -37,7 +37,8 @@ def assert_compiles_cleanly(problem, plan, gpu):
         # Consumers wait for ever if they claim more registers than the block was launched with.
         at_launch = int(re.search(rf"'{main.kernel}'.*?Used (\d+) registers", report, re.DOTALL)[1])
         warpgroups = main.threads // WARPGROUP
-        assert registers.producer + (warpgroups - 1) * registers.consumer <= warpgroups * at_launch
+        producers = plan.kernel.producers.warpgroups
+        assert producers * registers.producer + (warpgroups - producers) * registers.consumer <= warpgroups * at_launch
 
 
 def sampled(cases, step):
@@ -106,6 +107,20 @@ def test_hidden_layers(gpu):
     planned = [decision for decision in decisions if decision.plan]
     assert len(planned) == 3
     for decision in planned:
+        assert_compiles_cleanly(decision.problem, decision.plan, gpu)
+
+
+@pytest.mark.parametrize("gpu", [H100, slow(describe_gpu(86, 100))], ids=lambda gpu: gpu.architecture)
+def test_the_prologues_of_a_training_step(gpu):
+    def normalised(convolution):
+        return convolution, nn.InstanceNorm3d(32, affine=True), nn.LeakyReLU()
+
+    model = nn.Sequential(
+        *normalised(nn.Conv3d(1, 32, 3)), *normalised(nn.ConvTranspose3d(32, 32, 2, 2)), nn.Conv3d(32, 3, 1)
+    )
+    decisions = decide(model.half(), [torch.empty(2, 1, 66, 66, 66).half()], gpu)
+    assert gpu is not H100 or any(each.plan.kernel.producers.warpgroups == 2 for each in decisions)
+    for decision in filter(lambda each: each.plan, decisions):
         assert_compiles_cleanly(decision.problem, decision.plan, gpu)
 
 

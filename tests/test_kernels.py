@@ -230,7 +230,7 @@ def test_wgrad(device, seed):
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
 
 
-def random_piece(random, shape, upsampling, dtype, device):
+def random_piece(random, shape, upsampling, dtype, device, paired=False):
     """A piece, its tensors and its value. Its expressions do not keep zero, so padding that goes through them shows."""
     tensors = [scattered(random, [n // f for n, f in zip(shape, (1, 1, *upsampling), strict=True)], dtype, device)]
     exact, piece = tensors[0].cpu().double(), Piece(upsampling)
@@ -246,6 +246,12 @@ def random_piece(random, shape, upsampling, dtype, device):
         )
         piece = Piece(upsampling, (Expr("input"), *exprs), tuple(DTYPE_NAMES[t.dtype] for t in tensors[1:]))
         exact = torch.sigmoid(exact * tensors[1].cpu() + tensors[2].cpu())
+    if paired:
+        tensors.insert(1, partner := scattered(random, tensors[0].shape, dtype, device))
+        later = [replace(expr, inputs=tuple(i + (i > 0) for i in expr.inputs)) for expr in piece.exprs[1:]]
+        last = Expr("Subtract", (len(later) + bool(later), 1))
+        exprs, dtypes = (Expr("input"), Expr("operand"), *later, last), (DTYPE_NAMES[dtype], *piece.operands)
+        piece, exact = Piece(upsampling, exprs, dtypes, paired), exact - partner.cpu()
     for axis, factor in enumerate(upsampling, 2):
         exact = exact.repeat_interleave(factor, axis)
     return piece, tensors, exact
@@ -260,7 +266,7 @@ def random_prologue(random, dtype, device):
     for _ in range(random.randint(1, 3)):
         shape[axis] = random.choice([8, 16, 32] if axis == 1 else [2, 4])
         upsampling = (min(shape[2], random.choice([1, 1, 2])), random.choice([1, 1, 2, 3]), random.choice([1, 1, 2, 3]))
-        parts.append(random_piece(random, shape, upsampling, dtype, device))
+        parts.append(random_piece(random, shape, upsampling, dtype, device, random.random() < 0.2))
     pieces, tensors, values = zip(*parts, strict=True)
     edges = tuple(random.choice(["Zeros", "Zeros", "Replicate", "Reflect"]) for _ in range(3))
     return Prologue(pieces, axis, edges), [tensor for each in tensors for tensor in each], torch.cat(values, axis)
@@ -296,6 +302,29 @@ def test_prologues(device, seed):
     expected.backward(gradient.cpu().double())
     program = random_wgrad_program(random, WgradProblem(convolution, input, layout_of(gradient), allow_tf32), weight)
     program(tensors, weight.fill_(torch.nan), [gradient], [])
+    assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
+
+
+@seeds(on_emulator=4, on_gpu=60)
+def test_a_prologue_of_the_gradient_in_wgrad(device, seed):
+    random = Random(3500 + seed)
+    precision = random.choice(list(TOLERANCES))
+    largest = (12, 40, 70) if device.type == "cuda" else (5, 10, 20)
+    convolution, size, output_size = random_convolution(random, largest, random_rank(random))
+    if convolution.transposed:
+        convolution, size = convolution.adjoint(), output_size
+    convolution = replace(convolution, out_channels=random.choice([8, 16]) * convolution.groups)
+    input = scattered(random, (random.randint(1, 3), convolution.in_channels, *size), DTYPES[precision], device)
+    weight = scattered(random, convolution.weight_shape, input.dtype, device)
+    exact_weight = weight.cpu().double().requires_grad_()
+    output = torch.convolution(
+        input.cpu().double(), exact_weight, None, *convolution.arguments[:4], [0] * 3, convolution.groups
+    )
+    piece, tensors, exact = random_piece(random, output.shape, (1, 1, 1), input.dtype, device, paired=seed % 2 == 0)
+    output.backward(exact)
+    gradient = Layout.joined(Prologue((piece,)), list(map(layout_of, tensors)))
+    problem = WgradProblem(convolution, layout_of(input), gradient, precision != "ieee")
+    random_wgrad_program(random, problem, weight)([input], weight.fill_(torch.nan), tensors, [])
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
 
 

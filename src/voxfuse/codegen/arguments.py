@@ -26,7 +26,7 @@ class TensorArgument:
 def call_order(inputs: Sequence[T], weight: T, operands: Sequence[T], outputs: Sequence[T]) -> list[T]:
     """Returns the tensors in the order of `Arguments::tensors`. `inputs` are the tensors of the prologue.
 
-    wgrad writes its result to `weight`, takes the output's gradient as its one operand, and has no `outputs`.
+    wgrad writes its result to `weight`, takes the tensors of the output's gradient as `operands`, and has no `outputs`.
     """
     return [inputs[0], weight, *operands, *outputs, *inputs[1:]]
 

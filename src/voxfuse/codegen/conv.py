@@ -112,7 +112,7 @@ def _config(kernel: ConvKernel, tensors: Sequence[TensorArgument]) -> str:
         **asdict(kernel.arrangement),
         "resident_weights": kernel.resident_weights,
         "packs_own_weights": kernel.packs_own_weights,
-        **pipeline_members(kernel.stages, kernel.producer_groups, kernel.registers, kernel.shared_bytes),
+        **pipeline_members(kernel.stages, kernel.producers, kernel.registers, kernel.shared_bytes),
     }
     hidden = {"hidden": convolution.hidden} if convolution.hidden else {}
     geometry = f"using G = {'Hidden' * bool(hidden)}Geometry<Config>;\nusing Tensors = Arguments<{len(tensors)}>;"
@@ -137,8 +137,8 @@ def _merge(output: Output, name: str, indices: Mapping[str, int]) -> str:
 
 def _main_launch(name: str, plan: Plan[ConvKernel]) -> Launch:
     kernel = plan.kernel
-    blocks, warpgroups = kernel.gemm.n_tiles * plan.schedule.persistent_blocks, kernel.arrangement.consumers + 1
-    return Launch(name, blocks, warpgroups * WARPGROUP, kernel.shared_bytes)
+    threads = (kernel.producers.warpgroups + kernel.arrangement.consumers) * WARPGROUP
+    return Launch(name, kernel.gemm.n_tiles * plan.schedule.persistent_blocks, threads, kernel.shared_bytes)
 
 
 def _products_program(problem: RegionProblem, plan: Plan[ConvKernel], weight: Layout, split_k_warps: int) -> Program:

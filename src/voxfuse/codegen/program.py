@@ -9,7 +9,7 @@ from voxfuse.codegen.hidden import hidden_struct
 from voxfuse.codegen.prologue import prologue_members
 from voxfuse.ir.region import HiddenLayer, Prologue
 from voxfuse.planner.arch import Registers
-from voxfuse.planner.tile import Axis, Tile
+from voxfuse.planner.tile import Axis, Producers, Tile
 from voxfuse.runtime.launch import Launch
 
 Member = int | str | Axis | Tile | Prologue | HiddenLayer
@@ -26,10 +26,11 @@ class Program:
     workspace_bytes: int
 
 
-def pipeline_members(stages: int, producer_groups: int, registers: Registers, shared_bytes: int) -> dict[str, Member]:
+def pipeline_members(stages: int, producers: Producers, registers: Registers, shared_bytes: int) -> dict[str, Member]:
     return {
         "stages": stages,
-        "producer_groups": producer_groups,
+        "producers": producers.warpgroups,
+        "producer_groups": producers.groups,
         "producer_registers": registers.producer,
         "consumer_registers": registers.consumer,
         "shared_bytes": shared_bytes,

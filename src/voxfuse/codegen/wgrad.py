@@ -21,7 +21,7 @@ def wgrad_program(problem: WgradProblem, plan: Plan[WgradKernel], weight: Layout
     kernel, schedule, convolution = plan.kernel, plan.schedule, problem.convolution
     warps, weights = kernel.warps, prod(convolution.weight_shape)
     partials = TensorArgument("workspace", (weights, 0, 0, 0, 0), 0)
-    tensors = tensor_arguments(problem.input, weight, [partials], [problem.gradient])
+    tensors = tensor_arguments(problem.input, weight, [partials], problem.gradient.tensors)
     members = {
         "input": kernel.input,
         "gradient": kernel.gradient,
@@ -34,9 +34,9 @@ def wgrad_program(problem: WgradProblem, plan: Plan[WgradKernel], weight: Layout
         "m_warps": warps.m_warps,
         "warp_m_tiles": warps.warp_m_tiles,
         "k_block_batch": warps.k_block_batch,
-        **pipeline_members(kernel.stages, kernel.producer_groups, kernel.registers, kernel.shared_bytes),
+        **pipeline_members(kernel.stages, kernel.producers, kernel.registers, kernel.shared_bytes),
     }
-    threads = (warps.consumers + 1) * WARPGROUP
+    threads = (warps.producers + warps.consumers) * WARPGROUP
     multiply = Launch("wgrad_multiply", kernel.weight_tiles * schedule.persistent_blocks, threads, kernel.shared_bytes)
     reduce = Launch("wgrad_reduce", ceil_div(4 * weights, WARPGROUP), WARPGROUP)
     indices = index_members(tensors) | {"gradient_index": tensor_indices(tensors)["operand0"]}

@@ -8,12 +8,13 @@ from enum import Enum, Flag, auto
 from torch.fx import Graph
 
 from voxfuse.config import CompileSettings
-from voxfuse.graph.fusion.backward import fuse_weight_gradients, split_backward
+from voxfuse.graph.fusion.backward import split_backward
 from voxfuse.graph.fusion.choice import timer_of
 from voxfuse.graph.fusion.fallback import lower_fallbacks
 from voxfuse.graph.fusion.fp8 import note_bounds
 from voxfuse.graph.fusion.fuse import fuse_regions
 from voxfuse.graph.fusion.hidden import fuse_hidden_layers, recompute_hidden_layers
+from voxfuse.graph.fusion.weight_gradients import fuse_lone_weight_gradients, fuse_weight_gradients
 from voxfuse.graph.match.aliasing import refresh_views
 from voxfuse.graph.match.comparisons import mark_compared_values
 from voxfuse.graph.match.convolution import CONVOLUTIONS
@@ -87,6 +88,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, mark_compared_values, _BOTH),
     Pass(Phase.POST_GRAD, note_bounds, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_regions, _BOTH, takes_settings=True),
+    Pass(Phase.POST_GRAD, fuse_lone_weight_gradients, takes_settings=True),
     Pass(Phase.POST_GRAD, multiply_wide_attention, takes_settings=True),
     Pass(Phase.POST_GRAD, fix_pool_indices),
     Pass(Phase.POST_GRAD, unroll_pools),

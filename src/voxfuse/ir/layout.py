@@ -55,7 +55,7 @@ class Layout:
         """Returns the layout of the input that a prologue makes of its tensors, before the padding."""
         if prologue == NO_PROLOGUE:
             return sources[0]
-        pieces, shapes = [sources[index] for index in prologue.tensor_indices], _piece_shapes(prologue, sources)
+        pieces, shapes = [sources[index] for index in prologue.volume_indices], _piece_shapes(prologue, sources)
         shape = shapes[0].copy()
         shape[prologue.axis] = sum(each[prologue.axis] for each in shapes)
         order = CHANNELS_LAST if all(piece.strides[CHANNEL] == 1 for piece in pieces) else DEFAULT_ORDER

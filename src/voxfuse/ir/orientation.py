@@ -29,8 +29,8 @@ def _has_one_plane(problem: Problem) -> bool:
 
 def _can_mix_samples(problem: Problem) -> bool:
     """A statistic belongs to one sample, and a work tile reads the operands of a prologue or a pool's tail once."""
-    layout = problem.input
-    operands = [each for index, each in enumerate(layout.tensors) if index not in layout.prologue.tensor_indices]
+    read = [problem.input, problem.gradient] if isinstance(problem, WgradProblem) else [problem.input]
+    operands = [t for each in read for i, t in enumerate(each.tensors) if i not in each.prologue.volume_indices]
     if isinstance(problem, RegionProblem):
         if problem.has_free_batch or any(output.is_statistic for output in problem.region.outputs):
             return False

@@ -186,12 +186,14 @@ class HiddenLayer:
 class Piece:
     """A piece of a prologue is a tensor that is upsampled by repetition and put through pointwise expressions.
 
-    The convolution reads the last expression. Its operands are constant over a volume.
+    The convolution reads the last expression. Its operands are constant over a volume, unless the piece is `paired`.
+    Then the first is its *partner*, a tensor of the piece's own shape and dtype, as the gradient of a norm needs.
     """
 
     upsampling: Triple = (1, 1, 1)
     exprs: tuple[Expr, ...] = (Expr("input"),)
     operands: tuple[str, ...] = ()  # These are the operands' dtypes.
+    paired: bool = False
 
     @property
     def has_exprs(self) -> bool:
@@ -214,6 +216,17 @@ class Prologue:
     def tensor_indices(self) -> list[int]:
         """The index of each piece's own tensor among the prologue's tensors."""
         return [0, *accumulate(1 + len(piece.operands) for piece in self.pieces[:-1])]
+
+    @property
+    def volume_indices(self) -> list[int]:
+        """The indices of the tensors that are loaded into tiles, which are the pieces' own and their partners."""
+        pieces = zip(self.tensor_indices, self.pieces, strict=True)
+        return [index + side for index, piece in pieces for side in range(1 + piece.paired)]
+
+    @cached_property
+    def sides(self) -> int:
+        """A tile has a second side for the partners, if there are any."""
+        return 1 + any(piece.paired for piece in self.pieces)
 
     @cached_property
     def has_exprs(self) -> bool:
@@ -327,7 +340,7 @@ def _exprs(exprs: Any) -> tuple[Expr, ...]:
 
 
 def _prologue(pieces: Any, axis: int, edges: tuple[str, ...]) -> Prologue:
-    return Prologue(tuple(Piece(factors, _exprs(exprs), dtypes) for factors, exprs, dtypes in pieces), axis, edges)
+    return Prologue(tuple(Piece(factors, _exprs(exprs), *rest) for factors, exprs, *rest in pieces), axis, edges)
 
 
 def _output(*fields: Any) -> Output:

@@ -83,5 +83,8 @@ class Dispatch:
 
     def _layer_plans(self) -> LayerPlans:
         problem, gpu = self._problem, gpu_of(self._device)
-        layer = problem.region if isinstance(problem, RegionProblem) else (problem.convolution, problem.input.prologue)
+        if isinstance(problem, RegionProblem):
+            layer: Hashable = problem.region
+        else:
+            layer = problem.convolution, problem.input.prologue, problem.gradient.prologue
         return _layer_plans((layer, problem.input.dtype, problem.tf32_parts, gpu), self._plan_text)

@@ -41,7 +41,7 @@ from voxfuse.ops.dispatch import COMPILING, FORCED, UNTUNED, Dispatch
 aten = torch.ops.aten
 _CONVOLUTION = "int[] stride, int[] padding, int[] dilation, bool transposed, int groups"
 _library = torch.library.Library("voxfuse", "DEF")
-_AS_IT_IS = as_text(NO_PROLOGUE)
+_AS_THEY_ARE = as_text(NO_PROLOGUE), as_text(NO_PROLOGUE)
 # Compiled graphs call the operators through this table, without the dispatcher.
 IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
 
@@ -233,13 +233,13 @@ class _PreparedWgrad:
     strides: tuple[int, ...]
     output_padding: Sequence[int]
 
-    def run(self, inputs: list[Tensor], gradient: Tensor, weight: Tensor) -> Tensor:
-        (input, *further), (*geometry, groups) = inputs, self.convolution.own_arguments
+    def run(self, inputs: list[Tensor], gradients: list[Tensor], weight: Tensor) -> Tensor:
         if program := self.dispatch.program():
             result = program.allocate(tuple(weight.shape), self.strides, weight.dtype)
-            first, second = (gradient, input) if self.convolution.transposed else (input, gradient)
-            program((first, *further), result, (second,), ())
+            first, second = (gradients, inputs) if self.convolution.transposed else (inputs, gradients)
+            program(first, result, second, ())
             return result
+        (input,), (gradient,), (*geometry, groups) = inputs, gradients, self.convolution.own_arguments
         with _standing_in(self.dispatch):
             theirs = aten.convolution_backward.default(
                 gradient, input, weight, None, *geometry, self.output_padding, groups, (False, True, False)
@@ -249,7 +249,8 @@ class _PreparedWgrad:
 
 @cached_by_layout
 def _prepared_wgrad(
-    prologue: str,
+    prologues: tuple[str, str],
+    inputs: int,
     plan: str,
     geometry: Geometry,
     policy: int,
@@ -257,12 +258,13 @@ def _prepared_wgrad(
     weight: Signature,
     *tensors: Signature,
 ) -> _PreparedWgrad:
-    _require_one_kind(weight, *tensors[:2])
+    _require_one_kind(weight, tensors[0], tensors[inputs])
     shape, strides, dtype, device, _ = weight
     # On the meta device this call would load SymPy. The CPU's memory is never touched.
     strides = torch.empty_like(torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")).stride()
-    result, gradient, *inputs = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
-    convolution, input = Convolution.of_weight(shape, *geometry), Layout.joined(read_prologue(prologue), inputs)
+    result, *layouts = map(layout_of, ((shape, strides, dtype, device, 0), *tensors))
+    input, gradient = map(Layout.joined, map(read_prologue, prologues), (layouts[:inputs], layouts[inputs:]))
+    convolution = Convolution.of_weight(shape, *geometry)
     output_padding, policy = _output_padding(convolution, input, gradient.size, policy)
     problem = WgradProblem.of(convolution, input, gradient, settings.allow_tf32)
     return _PreparedWgrad(convolution, Dispatch(problem, result, device, policy, plan), strides, output_padding)
@@ -271,29 +273,36 @@ def _prepared_wgrad(
 def _weight_gradient(input: Tensor, gradient: Tensor, weight: Tensor, policy: int, *geometry: Any) -> Tensor:
     if not gradient.shape[0]:
         return torch.zeros_like(weight)
-    arguments = _AS_IT_IS, "", hashable(*geometry), policy, LaunchSettings.current()
-    prepared = _prepared_wgrad(arguments, (weight, gradient, input))
-    result = prepared.run([input], gradient, weight)
+    arguments = _AS_THEY_ARE, 1, "", hashable(*geometry), policy, LaunchSettings.current()
+    prepared = _prepared_wgrad(arguments, (weight, input, gradient))
+    result = prepared.run([input], [gradient], weight)
     if watching.watches:
         watching.count_eager_call(f"weight gradient of {prepared.convolution}", prepared.dispatch.fallback)
     return result
 
 
 def _fused_weight_gradient(
-    prologue: str, plan: str, inputs: list[Tensor], gradient: Tensor, weight: Tensor, *geometry: Any
+    of_input: str,
+    of_gradient: str,
+    plan: str,
+    inputs: list[Tensor],
+    gradients: list[Tensor],
+    weight: Tensor,
+    *geometry: Any,
 ) -> Tensor:
-    if not gradient.shape[0]:
+    if not gradients[0].shape[0]:
         return torch.zeros_like(weight)
-    arguments = prologue, plan, hashable(*geometry), FORCED | UNTUNED, LaunchSettings.current()
-    return _prepared_wgrad(arguments, (weight, gradient, *inputs)).run(inputs, gradient, weight)
+    prologues, settings = (of_input, of_gradient), LaunchSettings.current()
+    arguments = prologues, len(inputs), plan, hashable(*geometry), FORCED | UNTUNED, settings
+    return _prepared_wgrad(arguments, (weight, *inputs, *gradients)).run(inputs, gradients, weight)
 
 
-# Like a region, this is for graphs, and has no gradient.
+# Like a region, this is for graphs, and has no gradient. The input and the output's gradient each have a prologue.
 fused_weight_gradient = _register(
-    "fused_weight_gradient(str prologue, str plan, Tensor[] inputs, Tensor gradient, Tensor weight, "
-    f"{_CONVOLUTION}) -> Tensor",
+    "fused_weight_gradient(str of_input, str of_gradient, str plan, Tensor[] inputs, Tensor[] gradients, "
+    f"Tensor weight, {_CONVOLUTION}) -> Tensor",
     _fused_weight_gradient,
-    lambda prologue, plan, inputs, gradient, weight, *_: torch.empty_like(weight),
+    lambda of_input, of_gradient, plan, inputs, gradients, weight, *_: torch.empty_like(weight),
 )
 weight_gradient = _register(
     f"weight_gradient(Tensor input, Tensor gradient, Tensor weight, int policy, {_CONVOLUTION}) -> Tensor",
@@ -306,7 +315,8 @@ def _bias_gradient(gradient: Tensor) -> Tensor:
     """A bias is the weight of a pointwise convolution of ones. With one input channel, it is never rounded to TF32."""
     samples, channels, *size = gradient.shape
     ones, weight = gradient.new_ones(()).expand(samples, 1, *size), gradient.new_empty(channels, 1, *[1] * len(size))
-    return _fused_weight_gradient(_AS_IT_IS, "", [ones], gradient, weight, (1,), (0,), (1,), False, 1).view(channels)
+    geometry = (1,), (0,), (1,), False, 1
+    return _fused_weight_gradient(*_AS_THEY_ARE, "", [ones], [gradient], weight, *geometry).view(channels)
 
 
 bias_gradient = _register(

@@ -65,7 +65,7 @@ def _weight(problem: Problem, device: torch.device) -> Tensor:
 def time_plans(problem: Problem, plans: Sequence[Plan[Any]], device: torch.device) -> list[float]:
     programs = [LoadedProgram(problem, plan, device) for plan in plans]
     operands, outputs = (
-        ([problem.gradient], []) if isinstance(problem, WgradProblem) else (problem.operands, problem.outputs)
+        (problem.gradient.tensors, []) if isinstance(problem, WgradProblem) else (problem.operands, problem.outputs)
     )
     with _undisturbed(device):
         inputs, *others = (

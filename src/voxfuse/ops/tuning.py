@@ -55,7 +55,7 @@ def _layer_of(problem: Problem, with_epilogue: bool) -> str:
     if isinstance(problem, RegionProblem):
         others, epilogue = (*problem.operands, *problem.outputs) * with_epilogue, repr(problem.region) * with_epilogue
     else:
-        others, epilogue = (problem.gradient,), "wgrad"
+        others, epilogue = problem.gradient.tensors, repr(problem.gradient.prologue)
     layouts = [(each.dtype, each.strides[CHANNEL] == 1) for each in (*problem.input.tensors, *others)]
     has_one_plane = problem.input.size[0] == 1
     return repr((problem.convolution, problem.input.prologue, epilogue, layouts, problem.tf32_parts, has_one_plane))

@@ -19,14 +19,17 @@ class Registers:
     consumer: int
 
 
-# These are the splits for one to four consumers. Together the warpgroups keep what the block was launched with.
+# These are the splits by the numbers of producers and consumers. Together they keep what the block was launched with.
 _REALLOCATED_SPLITS = {
-    1: (Registers(255, 255),),
-    2: (Registers(120, 192), Registers(88, 208), Registers(56, 224)),
-    3: (Registers(80, 144), Registers(56, 152)),
-    4: (Registers(64, 104),),
+    (1, 1): (Registers(255, 255),),
+    (1, 2): (Registers(120, 192), Registers(88, 208), Registers(56, 224)),
+    (1, 3): (Registers(80, 144), Registers(56, 152)),
+    (1, 4): (Registers(64, 104),),
+    (2, 1): (Registers(128, 248),),
+    (2, 2): (Registers(112, 144), Registers(96, 160), Registers(80, 176), Registers(56, 200)),
+    (2, 3): (Registers(96, 96), Registers(72, 112)),
 }
-_EVEN_SPLITS = {n: (Registers(*[min(255, 512 // (n + 1) // 8 * 8)] * 2),) for n in _REALLOCATED_SPLITS}
+_EVEN_SPLITS = {roles: (Registers(*[min(255, 512 // sum(roles) // 8 * 8)] * 2),) for roles in _REALLOCATED_SPLITS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +63,9 @@ class Gpu:
     def bandwidth(self) -> float:
         return self.bandwidth_share * self.multiprocessors
 
-    def register_splits(self, consumers: int) -> tuple[Registers, ...]:
+    def register_splits(self, producers: int, consumers: int) -> tuple[Registers, ...]:
         """Returns the ways to split a block's registers between its roles, with the producer's best first."""
-        return (_REALLOCATED_SPLITS if self.reallocates_registers else _EVEN_SPLITS)[consumers]
+        return (_REALLOCATED_SPLITS if self.reallocates_registers else _EVEN_SPLITS).get((producers, consumers), ())
 
 
 H100 = Gpu(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from voxfuse.ir.layout import CHANNEL, COLUMN, Layout
 from voxfuse.ir.problem import Problem, RegionProblem
 from voxfuse.planner import calibration as fit
-from voxfuse.planner.arch import LAUNCH_SECONDS, SECTOR_BYTES, Gpu
+from voxfuse.planner.arch import LAUNCH_SECONDS, SECTOR_BYTES, WARPGROUP, Gpu
 from voxfuse.planner.tile import CACHED_TILES, Tile, ceil_div
 
 _SMALL_L1_BYTES = 32 * 1024
@@ -31,10 +31,10 @@ class FillCost(NamedTuple):
     requested_lines: float  # The loads bring this many lines into L1.
 
 
-def fill_cost(tile: Tile, groups: int, layout: Layout) -> FillCost:
-    """Returns the cost of filling the tile from `layout`, when the producer is split into so many groups."""
+def fill_cost(tile: Tile, threads: int, layout: Layout) -> FillCost:
+    """Returns the cost of filling the tile from `layout`, for a producer group of so many threads."""
     batches, loads, expr_instructions, *rest = _fill_work(
-        tile, groups, layout.strides[CHANNEL] == 1, layout.strides[COLUMN]
+        tile, threads, layout.strides[CHANNEL] == 1, layout.strides[COLUMN]
     )
     waiting = (
         fit.COPY_LATENCY if tile.copied else fit.LOAD_LATENCY + (batches - 1) * fit.BATCH_LATENCY + fit.LOAD * loads
@@ -43,19 +43,20 @@ def fill_cost(tile: Tile, groups: int, layout: Layout) -> FillCost:
 
 
 @lru_cache(maxsize=CACHED_TILES)
-def _fill_work(tile: Tile, groups: int, channels_last: bool, column_stride: int) -> tuple[float, ...]:
+def _fill_work(tile: Tile, threads: int, channels_last: bool, column_stride: int) -> tuple[float, ...]:
     """Counts what a fill does. Many kernels share a tile, and no calibrated constant takes part, so this is cached."""
-    batches = ceil_div(tile.entries_per_thread(groups), tile.load_batch)
+    sides = tile.prologue.sides
+    batches = sides * ceil_div(tile.entries_per_thread(threads), tile.load_batch)
     loads = batches * tile.load_batch * tile.chunks // tile.load_lanes * tile.loads_per_cell
-    expr_instructions = tile.expr_instructions(groups)
+    expr_instructions = tile.expr_instructions(threads)
     return (
         batches,
         loads,
         expr_instructions,
-        (tile.fill_instructions(groups) + expr_instructions) / groups,
+        (sides * tile.fill_instructions(threads) + expr_instructions) * threads / WARPGROUP,
         tile.fill_lines(column_stride),
-        tile.requested_bytes(channels_last, column_stride),
-        tile.requested_lines(channels_last, column_stride),
+        sides * tile.requested_bytes(channels_last, column_stride),
+        sides * tile.requested_lines(channels_last, column_stride),
     )
 
 

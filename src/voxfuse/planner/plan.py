@@ -31,7 +31,7 @@ class Config:
     efficiency: float = field(compare=False)
 
     def as_text(self) -> str:
-        """Returns a text such as "conv:0,0,0,1,4,32,0,0,2,1,2,1,0,0,0@0.71234", which `read_config` reads back."""
+        """Returns a text such as "conv:0,0,0,1,4,32,0,0,2,1,2,1,0,0,1,0@0.71234", which `read_config` reads back."""
         kind = "conv" if isinstance(self.choices, conv_search.Choices) else "wgrad"
         return f"{kind}:{','.join(str(int(choice)) for choice in (*self.choices, self.orientation))}@{self.efficiency}"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from math import gcd
 from operator import attrgetter
+from typing import NamedTuple
 
 from voxfuse.ir.dtypes import ELEMENT_BYTES
 from voxfuse.ir.layout import CHANNEL, Layout
@@ -149,10 +150,8 @@ class Tile:
     @cached_property
     def bytes(self) -> int:
         run = self.row_cells if self.chunks_in_rows else self.entries
-        return (
-            round_up(self.tf32_parts * self.entries // run * self.chunks * (round_up(run, 8) + self.skew), 8)
-            * CELL_BYTES
-        )
+        cells = round_up(self.tf32_parts * self.entries // run * self.chunks * (round_up(run, 8) + self.skew), 8)
+        return self.prologue.sides * cells * CELL_BYTES
 
     @cached_property
     def loads_per_cell(self) -> int:
@@ -164,12 +163,13 @@ class Tile:
         per_cell = max(4, self.loads_per_cell) + (self.loads_per_cell if self.im2col_taps > 1 else 1)
         return self.chunks // self.load_lanes * per_cell
 
-    def entries_per_thread(self, groups: int) -> int:
-        return ceil_div(self.entries * self.load_lanes * groups, WARPGROUP)
+    def entries_per_thread(self, threads: int) -> int:
+        return ceil_div(self.entries * self.load_lanes, threads)
 
     def largest_batch(self, registers: int) -> int:
         """Returns how many entries a thread can have in flight. Copies by cp.async take no registers."""
         if self.prologue.has_exprs:
+            # A partner's two cells in flight take as many registers as an operand's values do.
             operands = max(len(piece.operands) for piece in self.prologue.pieces)
             if registers < _PRODUCER_BASE_REGISTERS + _EXPR_REGISTERS + operands * self.cell_channels:
                 return 0
@@ -179,26 +179,27 @@ class Tile:
             else (registers - _PRODUCER_BASE_REGISTERS) // self.registers_per_entry
         )
 
-    def fill_instructions(self, groups: int) -> float:
+    def fill_instructions(self, threads: int) -> float:
         """Returns the instructions that each thread of a producer group issues to fill the tile."""
         per_load = 9 if self.im2col_taps > 1 else 2.5
         if self.copied:
             return 80 + self.load_batch * (5 + self.chunks // self.load_lanes * self.loads_per_cell * per_load)
         rounding = (4, 13)[self.tf32_parts - 1] if self.element == "float32" else self.loads_per_cell // 8 * 4
         # With a single batch, the compiler works out each entry's place once for all planes.
-        per_entry: float = 8 if self.entries_per_thread(groups) <= self.load_batch else 24
+        per_entry: float = 8 if self.entries_per_thread(threads) <= self.load_batch else 24
         per_entry += self.chunks // self.load_lanes * (self.loads_per_cell * per_load + rounding + 2)
-        return 40 + round_up(self.entries_per_thread(groups), self.load_batch) * per_entry
+        return 40 + round_up(self.entries_per_thread(threads), self.load_batch) * per_entry
 
-    def expr_instructions(self, groups: int) -> float:
+    def expr_instructions(self, threads: int) -> float:
         """Returns the instructions that each thread of a producer group issues for the prologue's expressions."""
         if not self.prologue.has_exprs:
             return 0
         pieces = [piece for piece in self.prologue.pieces if piece.has_exprs]
-        per_value = max(sum(map(instructions_of, piece.exprs)) for piece in pieces) + 1.5 * self.tf32_parts**2
+        per_value = max(sum(map(instructions_of, piece.exprs)) + piece.paired for piece in pieces)
+        per_value += 1.5 * self.tf32_parts**2
         share = len(pieces) / len(self.prologue.pieces)
         setting_up = 40 + 3 * self.cell_channels * max(len(piece.operands) for piece in pieces)
-        cells = self.entries_per_thread(groups) * (16 + self.cell_channels * per_value)
+        cells = self.entries_per_thread(threads) * (16 + self.cell_channels * per_value)
         return share * self.chunks / self.load_lanes * (setting_up + cells)
 
     def fill_lines(self, column_stride: int) -> float:
@@ -210,9 +211,8 @@ class Tile:
         spanned = max(entries, min(self.row_cells, entries * self.strands))
         per_load = min(entries, entries / self.row_cells + spanned * spacing / LINE_BYTES) + 0.5
         warp_cells = self.entries * self.chunks / WARP
-        return warp_cells * (
-            self.loads_per_cell * per_load + 4 * self.tf32_parts * (not self.copied) + 8 * self.prologue.has_exprs
-        )
+        per_side = self.loads_per_cell * per_load + 4 * self.tf32_parts * (not self.copied)
+        return warp_cells * (self.prologue.sides * per_side + 4 * (self.prologue.sides + 1) * self.prologue.has_exprs)
 
     def requested_lines(self, channels_last: bool, column_stride: int) -> float:
         """Returns the lines that one fill brings into L1."""
@@ -267,9 +267,9 @@ def sized(tile: Tile, planes: int, rows: int, columns: int, interleave: int = 1,
 
 
 @lru_cache(maxsize=CACHED_TILES)
-def batched(tile: Tile, groups: int, registers: int) -> Tile:
+def batched(tile: Tile, threads: int, registers: int) -> Tile:
     """Returns the tile with its loads cut into even batches that fit in the producer's registers."""
-    (batch,) = even_sizes(tile.entries_per_thread(groups), (tile.largest_batch(registers),))
+    (batch,) = even_sizes(tile.entries_per_thread(threads), (tile.largest_batch(registers),))
     return replace(tile, load_batch=batch)
 
 
@@ -278,9 +278,27 @@ def stage_count(room: int, stage_bytes: int) -> int:
     return max(min(3, room // stage_bytes), min(_MOST_STAGES, (room - _LEFT_TO_L1) // stage_bytes))
 
 
-def producer_group_count(tile: Tile, stages: int, batch: int) -> int:
-    """Returns the most groups that the producer can split into, such that each has a whole tile in flight."""
-    return next((n for n in (4, 2) if n < stages and tile.entries_per_thread(n) <= batch), 1)
+class Producers(NamedTuple):
+    """The warpgroups that fill the pipeline. They split into groups, each of which fills a different stage."""
+
+    warpgroups: int
+    groups: int
+
+    @property
+    def group_threads(self) -> int:
+        return self.warpgroups * WARPGROUP // self.groups
+
+
+def producer_choices(*tiles: Tile) -> tuple[int, ...]:
+    """A lone warp on a scheduler waits for each of its instructions, so a second warpgroup can halve their time."""
+    return (1, 2) if any(tile.prologue.has_exprs for tile in tiles) else (1,)
+
+
+def split_producers(warpgroups: int, tile: Tile, stages: int, batch: int) -> Producers:
+    """Returns the split into the most groups such that each has a whole tile in flight."""
+    splits = (Producers(warpgroups, groups) for groups in (4, 2) if groups < stages)
+    fitting = (split for split in splits if tile.entries_per_thread(split.group_threads) <= batch)
+    return next(fitting, Producers(warpgroups, 1))
 
 
 def merge_choices(convolution: Convolution, widths: tuple[int, ...]) -> list[int]:
@@ -305,5 +323,6 @@ def im2col_choices(convolution: Convolution) -> list[tuple[bool, bool]]:
     c = convolution
     thin = c.in_channels <= 4 and not (c.transposed and max(c.stride) > 1)
     apart = [(not c.transposed and c.kernel[i] <= c.stride[i]) or c.dilation[i] >= _WIDE_DILATION for i in range(3)]
-    rows, columns = (c.kernel[i] > 1 and (thin or apart[i]) for i in (1, 2))
+    skips = [c.stride[i] > 1 and not c.transposed for i in range(3)]  # A shifted tile would hold what a stride skips.
+    rows, columns = ((c.kernel[i] > 1 or skips[i]) and (thin or apart[i]) for i in (1, 2))
     return sorted({(False, False), (False, columns), (rows, columns)})

@@ -17,10 +17,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from voxfuse import ops
 from voxfuse._compat.fx import RECOMPUTE, is_from_backward
 from voxfuse.config import CompileSettings
-from voxfuse.graph.fusion.backward import undecided_conv, undecided_wgrad
+from voxfuse.graph.fusion.backward import undecided_conv
 from voxfuse.graph.fusion.choice import cheapest_candidate, timer_of
 from voxfuse.graph.fusion.hidden_kernel import HiddenKernel, channels_of, with_hidden_first
 from voxfuse.graph.fusion.prologue import PrologueCandidate, prologue_candidates
+from voxfuse.graph.fusion.weight_gradients import undecided_wgrad
 from voxfuse.graph.match.comparisons import find_ties
 from voxfuse.graph.match.convolution import WITH_HIDDEN_LAYER, ConvNode, note_rule, unsupported_reason
 from voxfuse.graph.match.hidden import HiddenGroup, find_hidden_groups

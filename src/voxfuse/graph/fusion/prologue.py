@@ -13,7 +13,7 @@ from voxfuse.graph.fusion.unrounded import unrounded_exprs
 from voxfuse.graph.match.aten_ops import is_float
 from voxfuse.graph.match.convolution import ConvNode
 from voxfuse.graph.match.data_movement import read_cat, read_padding, read_upsampling
-from voxfuse.graph.match.materialization import cone_of, convolutions_after, is_copy, is_materialized
+from voxfuse.graph.match.materialization import cone_of, convolutions_after, is_copy, is_materialized, paired_cone_of
 from voxfuse.graph.match.nodes import (
     Builder,
     aten,
@@ -81,9 +81,10 @@ class PrologueCandidate:
 
     def saved_seconds(self, reader: Node, gpu: Gpu) -> float:
         """Estimates the time to materialise the whole input, less the time for the pieces that are still written."""
-        return PrologueCandidate.plain(self.input, self.convolution)._writing_seconds(
-            reader, gpu
-        ) - self._writing_seconds(reader, gpu)
+        whole = PrologueCandidate.plain(self.input, self.convolution)._writing_seconds(reader, gpu)
+        partners = set(self.prologue.volume_indices).difference(self.prologue.tensor_indices)
+        reading_partners = sum(self._layout_of(slot).bytes for slot in partners) / gpu.bandwidth
+        return whole + reading_partners - self._writing_seconds(reader, gpu)
 
     def arguments(self, build: Builder) -> list[Node]:
         def argument(slot: int, node: Node) -> Node:
@@ -114,8 +115,8 @@ def _is_like(piece: Node, input: Node) -> bool:
 class _Walk:
     """Walks back from a convolution's input, and fuses each node that nothing else needs materialised."""
 
-    def __init__(self, input: Node, reader: Node, with_exprs: bool) -> None:
-        self._input, self._reader, self._with_exprs = input, reader, with_exprs
+    def __init__(self, input: Node, reader: Node, with_exprs: bool, one_piece: bool) -> None:
+        self._input, self._reader, self._with_exprs, self._one_piece = input, reader, with_exprs, one_piece
         self._fused: list[Node] = []
 
     def _up(self, node: Node, takes: Callable[[Node], bool]) -> Node:
@@ -149,7 +150,7 @@ class _Walk:
 
         def takes(node: Node) -> bool:
             # A kernel skips planes of zeros, but a hidden layer turns zeros into something else.
-            paddings = None if convolution.transposed or convolution.hidden else read_padding(node)
+            paddings = None if convolution.transposed or convolution.hidden or self._one_piece else read_padding(node)
             if paddings is None or any(edges[i] and (edges[i], p.edge) != ("Zeros",) * 2 for i, p in paddings.items()):
                 return False
             for axis, padding in paddings.items():
@@ -160,14 +161,16 @@ class _Walk:
         return node, replace(convolution, padding=triple(amounts)), tuple(edge or "Zeros" for edge in edges)
 
     def _piece(self, top: Node, may_compute: bool) -> tuple[Piece, list[Node]]:
-        cone = cone_of(top, self._reader, read_upsampling) if may_compute else None
-        exprs, _, operands = unrounded_exprs([cone.root], cone.nodes, [top]) if cone else ((), [], [])
-        on_device = all(value(operand).device == value(top).device for operand in operands)
-        if cone and _is_like(cone.root, self._input) and len(operands) <= MOST_OPERANDS and on_device:
+        cone = may_compute and (cone_of(top, self._reader, read_upsampling) or paired_cone_of(top, self._reader))
+        roots = list(filter(None, (cone.root, cone.partner))) if cone else []
+        exprs, _, operands = unrounded_exprs(roots, cone.nodes, [top]) if cone else ((), [], [])
+        paired, on_device = len(roots) == 2, all(value(operand).device == value(top).device for operand in operands)
+        are_readable = on_device and all(_is_like(root, self._input) for root in roots)
+        if cone and are_readable and len(operands) - paired <= MOST_OPERANDS:
             root, nodes = cone.root, list(cone.nodes)
             self._fused += nodes
         else:
-            known = len(self._fused)
+            known, paired = len(self._fused), False
             root, exprs, operands = (
                 self._up(top, lambda node: bool(read_upsampling(node))),
                 Piece().exprs,
@@ -178,13 +181,13 @@ class _Walk:
         for factors in filter(None, map(read_upsampling, nodes)):
             upsampling = triple([a * b for a, b in zip(upsampling, factors, strict=True)])
         dtypes = tuple(DTYPE_NAMES[value(operand).dtype] for operand in operands)
-        return Piece(upsampling, exprs, dtypes), [root, *operands]
+        return Piece(upsampling, exprs, dtypes, paired), [root, *operands]
 
     def candidate(self, convolution: Convolution) -> PrologueCandidate:
         node, convolution, edges = self._unpadded(convolution)
         dtype, axis, parts = DTYPE_NAMES[value(self._input).dtype], 1, [node]
         whole_cells = fills_cells(convolution, dtype)
-        if whole_cells and not is_materialized(node, self._reader) and (cat := read_cat(node)):
+        if whole_cells and not self._one_piece and not is_materialized(node, self._reader) and (cat := read_cat(node)):
             channels = [shape(part)[1] for part in cat[1][:-1]] if cat[0] == 1 else []
             if len(cat[1]) <= MOST_PIECES and all(map(is_float, cat[1])) and fills_cells(convolution, dtype, channels):
                 axis, parts = cat
@@ -198,13 +201,16 @@ class _Walk:
         )
 
 
-def prologue_candidates(input: Node, convolution: Convolution, reader: Node) -> Iterator[PrologueCandidate]:
+def prologue_candidates(
+    input: Node, convolution: Convolution, reader: Node, one_piece: bool = False
+) -> Iterator[PrologueCandidate]:
     """Yields the candidates, starting with the one that fuses most.
 
     Data movement is always cheaper in the kernel's producer. Arithmetic may not be, so one candidate leaves it out.
+    With `one_piece`, no candidate joins or pads.
     """
-    full = _Walk(input, reader, with_exprs=True).candidate(convolution)
+    full = _Walk(input, reader, with_exprs=True, one_piece=one_piece).candidate(convolution)
     if full.prologue.has_exprs:
         yield full
-    moving = _Walk(input, reader, with_exprs=False).candidate(convolution)
+    moving = _Walk(input, reader, with_exprs=False, one_piece=one_piece).candidate(convolution)
     yield moving if moving.titles else PrologueCandidate.plain(input, convolution)

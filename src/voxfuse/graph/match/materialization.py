@@ -66,6 +66,7 @@ class Cone:
 
     root: Node
     nodes: tuple[Node, ...]  # These are in the graph's order, and leave out the root.
+    partner: Node | None = None  # This is a second full-size input, which only `paired_cone_of` finds.
 
 
 def _volume_inputs(node: Node) -> set[Node]:
@@ -91,3 +92,23 @@ def cone_of(top: Node, reader: Node, passes: Callable[[Node], object] = lambda _
             return None
         frontier = (frontier - {node}) | inputs
         nodes.append(node)
+
+
+def paired_cone_of(top: Node, reader: Node) -> Cone | None:
+    """Returns the subgraph that computes `top` from two materialised float tensors, if `reader` alone needs it.
+
+    Each reader would load both tensors in place of one, so two readers lose about as much as the pass costs.
+    """
+    if len(top.users) > 1 or convolutions_after(top) > 1:
+        return None
+    frontier, nodes, roots = {top}, list[Node](), list[Node]()
+    while frontier and len(roots) <= 2:
+        frontier.remove(node := max(frontier))
+        if is_materialized(node, reader):
+            roots.append(node)
+        elif inputs := _volume_inputs(node):
+            frontier |= inputs
+            nodes.append(node)
+        else:
+            return None
+    return Cone(roots[0], tuple(reversed(nodes)), roots[1]) if len(roots) == 2 and all(map(is_float, roots)) else None

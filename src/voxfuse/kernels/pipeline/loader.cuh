@@ -29,6 +29,10 @@ struct PieceLoader {
     Packet<kLoadBytes> loads[kLoadsPerCell];
   };
 
+  struct Sides {
+    Cell own, partner;
+  };
+
   // A position says where one load lies in the input that the pieces make together.
   struct Position {
     int channel, z, y, x;
@@ -230,11 +234,11 @@ struct PieceLoader {
       const int chunk = own_chunk(j);
       if (!owns_any(chunk)) continue;
       const Position first = position(0, 0, 0, chunk);
-      float operands[T::kCellChannels][Piece::kOperands + 1];
+      float operands[T::kCellChannels][Piece::kPaired + Piece::kOperands + 1];
 #pragma unroll
       for (int i = 0; i < T::kCellChannels; ++i)
-        Piece::read_operands(operand_tensors, origin.sample, own_channel(first.channel) + i, first.has_channel,
-                             operands[i]);
+        Piece::read_operands(operand_tensors + Piece::kPaired, origin.sample, own_channel(first.channel) + i,
+                             first.has_channel, operands[i] + Piece::kPaired);
       finish_copies();
 
       // Shared memory answers slowly while the consumers keep it busy. So two cells take turns, and each is read
@@ -242,9 +246,10 @@ struct PieceLoader {
       for_each_column([&](const Column& column) {
         const auto read = [&](unsigned step) {
           const bool exists = (step < Column::kSteps) & column.has(step);
-          return load_shared<Cell>(tile + column.cell(exists ? step : 0, chunk) * kCellBytes);
+          const unsigned at = tile + column.cell(exists ? step : 0, chunk) * kCellBytes;
+          return Sides{load_shared<Cell>(at), Piece::kPaired ? load_shared<Cell>(at + T::kSideBytes) : Cell{}};
         };
-        Cell cells[] = {read(0), read(1)};
+        Sides cells[] = {read(0), read(1)};
 #pragma unroll 1
         for (unsigned pair = 0; pair < Column::kSteps; pair += 2)
 #pragma unroll
@@ -253,8 +258,10 @@ struct PieceLoader {
             if (Column::kSteps % 2 && step == Column::kSteps) break;
             float values[T::kCellChannels];
 #pragma unroll
-            for (int i = 0; i < T::kCellChannels; ++i)
-              values[i] = Piece::apply(unpack<Element>(cells[turn], i), operands[i]);
+            for (int i = 0; i < T::kCellChannels; ++i) {
+              if constexpr (Piece::kPaired) operands[i][0] = unpack<Element>(cells[turn].partner, i);
+              values[i] = Piece::apply(unpack<Element>(cells[turn].own, i), operands[i]);
+            }
             cells[turn] = read(step + 2);
             const bool is_own = column.has(step) & (kPlanes == 1 || owns(plane, chunk));
             store<true>(column.cell(step, chunk), pack<Element>(values),
@@ -301,17 +308,20 @@ struct TileLoader {
   const long long* piece_ends = nullptr;
 
   template <class Piece>
-  VF_DEVICE PieceLoader<T, Producer::kGroupThreads, Piece> loader_of(Piece) const {
-    return {Piece::kTensor ? further[Piece::kTensor - 1] : tensor,
+  VF_DEVICE PieceLoader<T, Producer::kGroupThreads, Piece> loader_of(Piece, int side = 0) const {
+    return {Piece::kTensor + side ? further[Piece::kTensor + side - 1] : tensor,
             extent,
             piece_ends,
             origin,
-            tile,
+            tile + side * T::kSideBytes,
             unsigned(pipeline.rank)};
   }
 
   VF_DEVICE void fill() const {
-    Prologue::for_each_piece([&](auto piece) { loader_of(piece).fill(pipeline); });
+    Prologue::for_each_piece([&](auto piece) {
+      loader_of(piece).fill(pipeline);
+      if constexpr (piece.kPaired) loader_of(piece, 1).fill(pipeline);
+    });
   }
 
   VF_DEVICE void apply_exprs() const {

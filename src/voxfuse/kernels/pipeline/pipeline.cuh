@@ -1,5 +1,5 @@
-// A persistent block is warp-specialised: one warpgroup produces, the others consume, and a pipeline of stages in
-// shared memory lies between them. Each stage has a full and an empty barrier, as in CUTLASS's PipelineAsync.
+// A persistent block is warp-specialised: one or two warpgroups produce, the others consume, and a pipeline of stages
+// in shared memory lies between them. Each stage has a full and an empty barrier, as in CUTLASS's PipelineAsync.
 #pragma once
 #include "../common/ptx.cuh"
 
@@ -12,9 +12,9 @@ struct Pipeline {
   static constexpr int kBarrierBytes = 256;
   static constexpr int kResidentBytes = G::resident_bytes(), kStageBytes = G::stage_bytes();
   static constexpr int kBytes = kBarrierBytes + kResidentBytes + G::kStages * kStageBytes;
-  // A small stage has too few loads to hide their latency, so the producer warpgroup may split into groups that each
-  // fill a different stage.
-  static constexpr int kGroupThreads = kWarpgroup / G::kProducerGroups;
+  // A small stage has too few loads to hide their latency, so the producers may split into groups that each fill a
+  // different stage.
+  static constexpr int kGroupThreads = G::kProducers * kWarpgroup / G::kProducerGroups;
   // A barrier tells only the parity of a lap, so no group may get two laps ahead of the consumers.
   static_assert(G::kProducerGroups <= G::kStages && (2 * G::kStages + 1) * 8 <= kBarrierBytes);
 
@@ -91,19 +91,19 @@ struct PipelineConsumer : Pipeline<G> {
   }
 };
 
-// Calls run_producer(thread) in the first warpgroup and run_consumer(consumer, thread) in the others. On Hopper the
-// producer first gives its spare registers to the consumers.
+// Calls run_producer(thread) in the first warpgroups and run_consumer(consumer, thread) in the others. On Hopper the
+// producers first give their spare registers to the consumers.
 template <class G, class Producer, class Consumer>
 VF_DEVICE void split_roles(const Producer& run_producer, const Consumer& run_consumer) {
   const int warpgroup = uniform(thread_index() / kWarpgroup), thread = unsigned(thread_index()) % kWarpgroup;
   if (thread_index() == 0) Pipeline<G>::init();
   sync_block();
-  if (warpgroup == 0) {
+  if (warpgroup < G::kProducers) {
     if constexpr (G::kProducerRegisters < G::kConsumerRegisters) release_registers<G::kProducerRegisters>();
-    run_producer(thread);
+    run_producer(G::kProducers == 1 ? thread : thread_index());
   } else {
     if constexpr (G::kProducerRegisters < G::kConsumerRegisters) claim_registers<G::kConsumerRegisters>();
-    run_consumer(warpgroup - 1, thread);
+    run_consumer(warpgroup - G::kProducers, thread);
   }
 }
 

@@ -20,12 +20,13 @@ struct Reflect {
 };
 
 // A piece reads the prologue's tensor number `TensorIndex`, and its operands follow that one. For a piece with
-// expressions, the generated code derives a type that adds `apply`.
+// expressions, the generated code derives a type that adds `apply`. If it sets `kPaired`, a *partner* of the piece's
+// own shape lies between the piece and those operands, and `apply` takes it as the first operand.
 template <int Index, int TensorIndex, int Planes, int Rows, int Columns, class... Operands>
 struct Piece {
   static constexpr int kIndex = Index, kTensor = TensorIndex, kOperands = sizeof...(Operands);
   static constexpr unsigned kPlanes = Planes, kRows = Rows, kColumns = Columns;
-  static constexpr bool kHasExprs = false;
+  static constexpr bool kHasExprs = false, kPaired = false;
 
   static VF_DEVICE void read_operands(const Tensor* tensors, int sample, int channel, bool wanted, float* to) {
     ((*to++ = load_one<Operands>(
@@ -41,7 +42,7 @@ struct Prologue {
   using RowEdge = Rows;
   using ColumnEdge = Columns;
   static constexpr bool kJoinsChannels = JoinedAxis == 1, kHasExprs = (Pieces::kHasExprs || ...);
-  static constexpr int kPieces = sizeof...(Pieces);
+  static constexpr int kPieces = sizeof...(Pieces), kSides = 1 + (Pieces::kPaired || ...);
 
   template <class Visit>
   static VF_DEVICE void for_each_piece(const Visit& visit) { (visit(Pieces{}), ...); }

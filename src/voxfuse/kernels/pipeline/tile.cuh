@@ -110,7 +110,9 @@ struct Tile : Spec {
   // The skew keeps lanes that touch different chunks off each other's banks.
   static constexpr int kChunkCells = round_up(kChunkEntries, 8) + Spec::kSkew;
   static constexpr int kPartCells = kEntries / kChunkEntries * Spec::kChunks * kChunkCells;
-  static constexpr int kTileBytes = round_up(Spec::kTf32Parts * kPartCells, 8) * kCellBytes;
+  // The partners of a prologue's pieces lie in a second *side*, which is laid out like the first.
+  static constexpr int kSideBytes = round_up(Spec::kTf32Parts * kPartCells, 8) * kCellBytes;
+  static constexpr int kTileBytes = Spec::Prologue::kSides * kSideBytes;
 
   static VF_CONSTEXPR Source source_of(unsigned channel_tile, unsigned index) {
     constexpr unsigned kChannels = Spec::kMergedChannels;

@@ -258,10 +258,11 @@ VF_DEVICE void load_k_tiles(const Arguments<Tensors>& arguments, int thread) {
           arguments.tensors[G::kInputIndex], arguments.tensors + G::kFurtherIndex, sizes.piece_ends};
       const TileLoader<typename G::Gradient, Producer> gradient{
           pipeline, pipeline.data() + Input::kTileBytes, sizes.output, origin(weights.gradient_channel_tile),
-          arguments.tensors[G::kGradientIndex]};
+          arguments.tensors[G::kGradientIndex], arguments.tensors + G::kGradientIndex + 1};
       input.fill();
       gradient.fill();
       input.apply_exprs();
+      gradient.apply_exprs();
     });
   });
 }

@@ -52,7 +52,7 @@ def _main_loop_work(gpu: Gpu, kernel: ConvKernel) -> tuple[float, float, float, 
 
 def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: FillCost) -> float:
     """Returns the time of one iteration through the depth, with all its K tiles and the epilogue of its planes."""
-    gemm, groups, traffic = kernel.gemm, kernel.producer_groups, epilogue.traffic
+    gemm, groups, traffic = kernel.gemm, kernel.producers.groups, epilogue.traffic
     consumers, planes, stages = kernel.arrangement.consumers, gemm.planes_per_iteration, gemm.stages_per_iteration
     tensor, shared, issuing, moves = _main_loop_work(gpu, kernel)
     streamed = 0 if kernel.resident_weights else kernel.k_tile_weight_bytes
@@ -80,12 +80,12 @@ def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: Fi
     )
 
 
-def _combining(fill: FillCost, tile: Tile, groups: int) -> FillCost:
+def _combining(fill: FillCost, tile: Tile, threads: int) -> FillCost:
     """Returns the cost of filling two tiles, and of combining them in shared memory for Winograd's sum."""
-    instructions = _COMBINING_INSTRUCTIONS * tile.entries_per_thread(groups) * tile.chunks / tile.load_lanes
+    instructions = _COMBINING_INSTRUCTIONS * tile.entries_per_thread(threads) * tile.chunks / tile.load_lanes
     return FillCost(
         fill.cycles + fit.PROLOGUE_INSTRUCTION * instructions,
-        2 * fill.instructions + instructions / groups,
+        2 * fill.instructions + instructions * threads / WARPGROUP,
         2 * fill.lines + 3 * tile.bytes / LINE_BYTES,
         2 * fill.requested_bytes,
         2 * fill.requested_lines,
@@ -133,9 +133,9 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     if not gemm.depth.im2col and tile.prologue.edges[0] == "Zeros":
         iterations = min(iterations, problem.input.size[0] + 1)  # Iterations on padding multiply nothing.
 
-    fill = fill_cost(tile, kernel.producer_groups, problem.input)
+    fill = fill_cost(tile, kernel.producers.group_threads, problem.input)
     if gemm.winograd:
-        fill = _combining(fill, tile, kernel.producer_groups)
+        fill = _combining(fill, tile, kernel.producers.group_threads)
     weight_sectors = kernel.resident_weights * gemm.k_tiles * kernel.k_tile_weight_bytes / SECTOR_BYTES
     work_tile = (
         fit.WORK_TILE + fit.STATE_MERGE * epilogue.states + iterations * _iteration_cycles(gpu, kernel, epilogue, fill)

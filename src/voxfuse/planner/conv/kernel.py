@@ -7,7 +7,7 @@ from voxfuse.ir.region import Region
 from voxfuse.planner.arch import Registers
 from voxfuse.planner.conv.epilogue import Fragment, Visitor
 from voxfuse.planner.conv.hidden import HiddenLoop
-from voxfuse.planner.tile import CELL_BYTES, Axis, Tile, ceil_div, round_up, sized
+from voxfuse.planner.tile import CELL_BYTES, Axis, Producers, Tile, ceil_div, round_up, sized
 
 _MOST_WEIGHTS_PACKED_BY_A_BLOCK = 8192  # More would take longer than a launch that packs them once.
 
@@ -144,7 +144,7 @@ class ConvKernel:
     visitors: tuple[Visitor, ...]
     resident_weights: bool
     stages: int
-    producer_groups: int
+    producers: Producers
     registers: Registers
     shared_bytes: int
 
@@ -192,6 +192,7 @@ class ConvKernel:
             f"{gemm.block_channels} channels a block",
             f"{self.stages} stages of {tile.chunks * tile.cell_channels} channels",
             "weights resident" if self.resident_weights else "weights streamed",
+            *["2 producers"] * (self.producers.warpgroups == 2),
             *[f"{gemm.merged_groups} groups merged"] * (gemm.merged_groups > 1),
             *["Winograd F(2,3)"] * gemm.winograd,
             *["hidden layer in registers"] * bool(gemm.hidden),

@@ -28,8 +28,9 @@ from voxfuse.planner.tile import (
     even_sizes,
     im2col_choices,
     merge_choices,
-    producer_group_count,
+    producer_choices,
     round_up,
+    split_producers,
     stage_count,
     tile_over,
 )
@@ -81,6 +82,7 @@ class Choices(NamedTuple):
     consumers_across: int
     pitch: int
     buffered: int
+    producers: int
 
 
 def _depth_choices(axis: Axis) -> list[bool]:
@@ -189,7 +191,7 @@ def _suits_hidden_loop(loop: HiddenLoop, block: Arrangement) -> bool:
 
 
 def _kernel(
-    gpu: Gpu, gemm: Gemm, arrangement: Arrangement, epilogue: Epilogue, registers: Registers
+    gpu: Gpu, gemm: Gemm, arrangement: Arrangement, epilogue: Epilogue, warpgroups: int, registers: Registers
 ) -> ConvKernel | None:
     tile = arrangement.sized(gemm.tile)
     scratch = epilogue.scratch_bytes + epilogue.row_exchange_bytes * (arrangement.consumers_across > 1)
@@ -197,8 +199,8 @@ def _kernel(
     batch = tile.largest_batch(registers.producer)
     if stages < 2 or batch < 1 or (gemm.hidden and not (resident and _suits_hidden_loop(gemm.hidden, arrangement))):
         return None
-    groups = producer_group_count(tile, stages, batch)
-    region, tile = epilogue.problem.region, batched(tile, groups, registers.producer)
+    producers = split_producers(warpgroups, tile, stages, batch)
+    region, tile = epilogue.problem.region, batched(tile, producers.group_threads, registers.producer)
     return ConvKernel(
         region,
         "mma.sync" if gemm.hidden else gpu.main_loop,
@@ -208,7 +210,7 @@ def _kernel(
         epilogue.visitors,
         resident,
         stages,
-        groups,
+        producers,
         registers,
         shared_bytes,
     )
@@ -278,15 +280,15 @@ def _fitting(
         return
     epilogue = Epilogue(problem, fragment, gemm.merged_outputs, buffered)
     needed = 0 if may_spill else _consumer_registers(gpu, gemm, warpgroup.m_tiles, epilogue)
-    for arrangement in blocks:
+    for arrangement, producers in combinations(blocks, (1,) if may_spill else producer_choices(gemm.tile)):
         spans_rows = not fragment.flat and arrangement.consumers_across * fragment.group_columns >= problem.size[2]
         if problem.region.reduces_rows and not spans_rows:
             continue
-        splits = gpu.register_splits(arrangement.consumers)
+        splits = gpu.register_splits(producers, arrangement.consumers)
         # A producer that only copies needs few registers, and Winograd's consumers can use all the others.
         splits = splits[::-1] if gemm.winograd and not gemm.tile.prologue.has_exprs else splits
         registers = next((split for split in splits if split.consumer >= needed), None)
-        if registers and (kernel := _kernel(gpu, gemm, arrangement, epilogue, registers)):
+        if registers and (kernel := _kernel(gpu, gemm, arrangement, epilogue, producers, registers)):
             yield Candidate(kernel, cost.region_schedule(problem, gpu, kernel, epilogue))
 
 
@@ -345,6 +347,7 @@ def choices_of(kernel: ConvKernel) -> Choices:
             gemm.winograd,
             *astuple(kernel.arrangement),
             buffered,
+            kernel.producers.warpgroups,
         )
     )
 
@@ -363,7 +366,7 @@ def _is_offered(gemm: Gemm, block: Arrangement, buffered: bool) -> bool:
 
 def rebuild(problem: RegionProblem, gpu: Gpu, choices: Choices) -> Candidate | None:
     """Returns the kernel that these choices give, after all the checks that the search makes of a kernel."""
-    depth, rows, columns, merged, chunks, block_channels, winograd, flat, *shape, buffered = choices
+    depth, rows, columns, merged, chunks, block_channels, winograd, flat, *shape, buffered, producers = choices
     choice = (bool(depth), bool(rows), bool(columns)), merged, chunks, block_channels, bool(winograd)
     block = Arrangement(bool(flat), *shape)
     for last_resort in (False, True) if _may_be_last_resort(problem, block) and not block.pitch else (False,):
@@ -372,5 +375,6 @@ def rebuild(problem: RegionProblem, gpu: Gpu, choices: Choices) -> Candidate | N
             if not _is_offered(gemm, block, bool(buffered)):
                 return None
             for found in _fitting(problem, gpu, gemm, block, bool(buffered), [block], may_spill=last_resort):
-                return found
+                if found.kernel.producers.warpgroups == producers:
+                    return found
     return None

@@ -14,7 +14,7 @@ from voxfuse.planner.wgrad.kernel import WgradKernel, k_blocks, m_tiles, n_block
 
 def _k_tile_cycles(gpu: Gpu, kernel: WgradKernel, fills: Sequence[FillCost]) -> float:
     """Returns the time of one K tile. `fills` are the costs of loading the input and the output's gradient."""
-    tile, gradient, warps, groups = kernel.input, kernel.gradient, kernel.warps, kernel.producer_groups
+    tile, gradient, warps, groups = kernel.input, kernel.gradient, kernel.warps, kernel.producers.groups
     is_wgmma, dealt = warps.main_loop == "wgmma", warps.m_warps * warps.warp_m_tiles
     down = max(min(dealt, round_up(m_tiles(tile), 4 if is_wgmma else 1)), dealt - warps.m_warps)
     across, own_k_blocks = n_blocks(gradient), k_blocks(tile) / warps.split_k_warps
@@ -51,12 +51,12 @@ def wgrad_schedule(problem: WgradProblem, gpu: Gpu, kernel: WgradKernel) -> Sche
     persistent_blocks = max(1, min(gpu.multiprocessors // kernel.weight_tiles, work_tiles, affordable))
 
     fills = (
-        fill_cost(tile, kernel.producer_groups, problem.input),
-        fill_cost(kernel.gradient, kernel.producer_groups, problem.gradient),
+        fill_cost(tile, kernel.producers.group_threads, problem.input),
+        fill_cost(kernel.gradient, kernel.producers.group_threads, problem.gradient),
     )
     block = fit.START + ceil_div(work_tiles, persistent_blocks) * _k_tile_cycles(gpu, kernel, fills)
     busy = ceil_div(kernel.weight_tiles, gpu.multiprocessors) * block / gpu.clock
-    busy *= fit.WGRAD_PROLOGUE if tile.prologue.has_exprs else 1
+    busy *= fit.WGRAD_PROLOGUE if tile.prologue.has_exprs or kernel.gradient.prologue.has_exprs else 1
     requested = sum(fill.requested_bytes for fill in fills)
     seconds = overlapped(
         fit.MEMORY_OVERLAP,

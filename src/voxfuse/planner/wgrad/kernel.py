@@ -6,7 +6,7 @@ from math import prod
 
 from voxfuse.ir.region import Convolution
 from voxfuse.planner.arch import Registers
-from voxfuse.planner.tile import BARRIER_BYTES, Tile, ceil_div
+from voxfuse.planner.tile import BARRIER_BYTES, Producers, Tile, ceil_div
 
 
 def m_tiles(input: Tile) -> int:
@@ -30,6 +30,7 @@ class WarpLayout:
     """This says how a block's MMAs are dealt to its warps. `m_warps` of them share out M, and the rest split K."""
 
     main_loop: str
+    producers: int
     consumers: int
     m_warps: int
     warp_m_tiles: int
@@ -51,7 +52,7 @@ class WgradKernel:
     merged_groups: int
     warps: WarpLayout
     stages: int
-    producer_groups: int
+    producers: Producers
 
     @property
     def registers(self) -> Registers:
@@ -84,5 +85,6 @@ class WgradKernel:
             f"{self.stages} stages of {tile.tile_planes}x{tile.tile_rows}x{tile.tile_columns} positions",
             f"{' x '.join(channels)} channels a block",
             f"taps on {warps.m_warps} warp{'s' * (warps.m_warps > 1)} and K on {warps.split_k_warps}",
+            *["2 producers"] * (warps.producers == 2),
         ]
         return ", ".join(details)

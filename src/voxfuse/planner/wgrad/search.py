@@ -15,6 +15,7 @@ from voxfuse.planner.tile import (
     CELL_BYTES,
     MERGED_WIDTHS,
     Axis,
+    Producers,
     Tile,
     axes_of,
     batched,
@@ -22,8 +23,9 @@ from voxfuse.planner.tile import (
     even_sizes,
     im2col_choices,
     merge_choices,
-    producer_group_count,
+    producer_choices,
     sized,
+    split_producers,
     stage_count,
     tile_over,
 )
@@ -73,6 +75,7 @@ class Choices(NamedTuple):
     tile_rows: int
     tile_columns: int
     wgmma: int
+    producers: int
     consumers: int
     m_warps: int
     producer_registers: int
@@ -136,9 +139,10 @@ def _warp_layouts(tile: Tile, gradient: Tile, gpu: Gpu) -> Iterator[WarpLayout]:
     if gpu.main_loop == "wgmma" and not is_float32:
         loops["wgmma"] = [(2, 4), (2, 8), (3, 12)]
     for main_loop, shapes in loops.items():
-        for consumers, m_warps in shapes:
-            splits = gpu.register_splits(consumers)
-            splits = tuple(split for split in splits if tile.largest_batch(split.producer) > 0 or not tile.copied)
+        for (consumers, m_warps), producers in combinations(shapes, producer_choices(tile, gradient)):
+            splits = gpu.register_splits(producers, consumers)
+            copied = [side for side in (tile, gradient) if side.copied]
+            splits = tuple(split for split in splits if all(side.largest_batch(split.producer) for side in copied))
             for registers in splits[-1:] if tile.copied and gradient.copied else splits[: 1 + (consumers < 3)]:
                 free = registers.consumer - _CONSUMER_BASE_REGISTERS
                 if main_loop == "wgmma":
@@ -148,16 +152,19 @@ def _warp_layouts(tile: Tile, gradient: Tile, gpu: Gpu) -> Iterator[WarpLayout]:
                 if most > 0 or columns <= 2:
                     (warp_m_tiles,) = even_sizes(ceil_div(m_tiles(tile), m_warps), (max(1, most),))
                     batch = 1 if main_loop == "mma.sync" else 4 if warp_m_tiles * (4 * columns + 17) <= free else 2
-                    yield WarpLayout(main_loop, consumers, m_warps, warp_m_tiles, batch, registers)
+                    yield WarpLayout(main_loop, producers, consumers, m_warps, warp_m_tiles, batch, registers)
 
 
-def _loading(tile: Tile, gradient: Tile, stages: int, registers: int) -> tuple[int, Tile, Tile] | None:
-    """Returns the number of producer groups and both tiles with their batches, or None if registers are too few."""
+def _loading(
+    tile: Tile, gradient: Tile, stages: int, warpgroups: int, registers: int
+) -> tuple[Producers, Tile, Tile] | None:
+    """Returns the producers and both tiles with their batches, or None if registers are too few."""
     batch = min(tile.largest_batch(registers), gradient.largest_batch(registers))
     if batch < 1:
         return None
-    groups = producer_group_count(tile, stages, batch)
-    return groups, batched(tile, groups, registers), batched(gradient, groups, registers)
+    producers = split_producers(warpgroups, tile, stages, batch)
+    threads = producers.group_threads
+    return producers, batched(tile, threads, registers), batched(gradient, threads, registers)
 
 
 def _fitting(
@@ -169,15 +176,13 @@ def _fitting(
         stages = stage_count(gpu.shared_bytes - BARRIER_BYTES, tile.bytes + gradient.bytes)
         if stages < 2:
             continue
-        loadings = {
-            producer: _loading(tile, gradient, stages, producer)
-            for producer in {s.registers.producer for s in warp_layouts}
-        }
+        roles = {(warps.producers, warps.registers.producer) for warps in warp_layouts}
+        loadings = {role: _loading(tile, gradient, stages, *role) for role in roles}
         for warps in warp_layouts:
-            loading = loadings[warps.registers.producer]
+            loading = loadings[warps.producers, warps.registers.producer]
             if loading and k_blocks(tile) % (warps.split_k_warps * warps.k_block_batch) == 0:
-                groups, *sides = loading
-                kernel = WgradKernel(problem.convolution, sides[0], sides[1], merged, warps, stages, groups)
+                producers, *sides = loading
+                kernel = WgradKernel(problem.convolution, sides[0], sides[1], merged, warps, stages, producers)
                 yield Candidate(kernel, cost.wgrad_schedule(problem, gpu, kernel))
 
 
@@ -207,7 +212,7 @@ def shortlist(problem: WgradProblem, gpu: Gpu, last_resort: bool) -> list[Candid
 
 
 def _warps_choice(warps: WarpLayout) -> tuple[int, ...]:
-    return warps.main_loop == "wgmma", warps.consumers, warps.m_warps, warps.registers.producer
+    return warps.main_loop == "wgmma", warps.producers, warps.consumers, warps.m_warps, warps.registers.producer
 
 
 def choices_of(kernel: WgradKernel) -> Choices:
