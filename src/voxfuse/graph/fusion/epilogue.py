@@ -91,7 +91,10 @@ def _operand_refusal(operand: Node, conv: ConvNode, descendants: Collection[Node
     if not is_float(operand) or value(operand).device != value(conv.node).device:
         return "an operand is not a float tensor on the same device"
     if operand in descendants:
-        return "an operand comes from outside the kernel but depends on it" if is_volume(operand) else _NEEDS_STATISTIC
+        # A norm's gradient has a full-size term that depends on the kernel only through the statistics.
+        cone = is_volume(operand) and cone_of(operand, conv.node)
+        waits = not is_volume(operand) or (cone and cone.root not in descendants)
+        return _NEEDS_STATISTIC if waits else "an operand comes from outside the kernel but depends on it"
     is_recomputed = inductor_can_fuse(operand) and all(map(inductor_can_fuse, operand.users))
     if is_volume(operand) and lies_on(operand, conv) and is_recomputed and not is_materialized(operand, conv.node):
         return "a full-size operand would have to be written to memory first"
@@ -200,9 +203,8 @@ def _is_worth_storing(member: Node, group: FusionGroup) -> bool:
     call = read_pointwise(member)
     if not call or not is_float(member) or is_compared(member):
         return is_float(member)
-    # PyTorch 2.11 turns a rounding to 16 bits and back into a cast from float32 to float32, which narrows nothing.
-    if call.operation == "Cast" and (before := value(call.arguments[0]).itemsize) != value(member).itemsize:
-        return bool(before > value(member).itemsize)
+    if call.operation == "Cast":
+        return bool(value(call.arguments[0]).itemsize >= value(member).itemsize)
     is_wider = _is_wider(member, group.conv.node)
     return not (is_wider and all(map(inductor_can_fuse, group.outside_users(member))))
 

@@ -25,8 +25,8 @@ from voxfuse.graph.match.aten_ops import is_reshape, read_pointwise
 from voxfuse.graph.match.comparisons import is_compared
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node, rules_of, unsupported_reason
 from voxfuse.graph.match.data_movement import is_movement
-from voxfuse.graph.match.materialization import is_copy
-from voxfuse.graph.match.nodes import device_of, is_volume, title
+from voxfuse.graph.match.materialization import cone_of, is_copy
+from voxfuse.graph.match.nodes import device_of, is_volume, layout_hint, title
 from voxfuse.graph.report import Decision
 from voxfuse.graph.simplify.canonicalize import is_over_volume
 from voxfuse.ops.timers import MARGIN, CostModel
@@ -91,23 +91,26 @@ def _leads_to_convolution(node: Node) -> bool:
 def _should_recompute(lowering: Lowering, settings: CompileSettings) -> bool:
     """Returns whether the output is stored only to wait for a statistic, and a second run would cost less."""
     group = lowering.group
-    users = [user for node in group.stored for user in group.outside_users(node)]
-    if not (group.reduced and users and all(map(group.outside_users, group.stored))):
+    users = [user for member in group.members for user in group.outside_users(member)]
+    if not (group.reduced and group.stored and (waiting := group.waiting()).issuperset(users)):
         return False
-    if not (waiting := group.waiting()).issuperset(users):
-        return False
-    operands = (operand for node in waiting for operand in node.all_input_nodes)
-    if any(is_volume(operand) and is_random_mask(operand) for operand in operands):  # Dropout takes a pass in any case.
+    operands = {other for node in waiting for other in node.all_input_nodes} - waiting - group.members.keys()
+    volumes = list(filter(is_volume, operands))
+    if any(map(is_random_mask, volumes)):  # Dropout takes a pass in any case.
         return False
     if any(map(is_compared, group.members)):  # The second run may add up its products in another order.
         return False
-    if any(map(_leads_to_convolution, users)):  # The next convolution's prologue saves the same pass.
+    # The next convolution's prologue saves the same pass, unless that has further full-size operands.
+    if not volumes and any(map(_leads_to_convolution, users)):
         return False
     timer, storing = timer_of(settings, device_of(group.conv.node)), lowering.problem(settings)
     first_run = Lowering(replace(group, stored=[]), lowering.candidate).problem(settings)
     # The pass that a second run saves has launches too, so launches are left out of the comparison.
     seconds = timer.best_plan(first_run).schedule.seconds - (2 + len(first_run.outputs)) * LAUNCH_SECONDS
-    return seconds < 2 * (storing.bytes - first_run.bytes) / timer.gpu.bandwidth
+    # The pass may read again what the epilogue has read, as that of a norm's gradient does with the norm's input.
+    roots = {cone.root for volume in volumes if (cone := cone_of(volume, group.conv.node))}
+    read_again = sum(layout_hint(root).bytes for root in roots.intersection(lowering.operands))
+    return seconds * MARGIN < (2 * (storing.bytes - first_run.bytes) + read_again) / timer.gpu.bandwidth
 
 
 def _recompute(group: FusionGroup) -> None:
@@ -122,7 +125,7 @@ def _recompute(group: FusionGroup) -> None:
                 copies[node] = graph.node_copy(node, lambda earlier: copies.get(earlier, earlier))
         return copies.get(node, node)
 
-    for node in group.stored:
+    for node in group.members:
         for user in group.outside_users(node):
             user.replace_input_with(node, copy_of(node))
 

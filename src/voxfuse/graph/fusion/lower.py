@@ -157,6 +157,10 @@ class Lowering:
             return Output(output.expr, output.channels, "float32", reduction="Moments"), int(reduction.kind != "Mean")
         return Output(output.expr, output.channels, "float32", reduction=reduction.kind), None
 
+    @property
+    def operands(self) -> list[Node]:
+        return [node for node, _ in self._operands]
+
     def problem(self, settings: CompileSettings) -> RegionProblem:
         operands = self.candidate.scale_layout, *(layout_hint(operand, after) for operand, after in self._operands)
         return self.group.conv.problem(self.region, self.candidate.layout, tuple(filter(None, operands)), settings)
