@@ -318,7 +318,7 @@ def test_a_long_sum_with_several_users_is_stored(terms, is_stored):
 
 
 UNREAD_INPUTS = {
-    "overlapping pool": (nn.MaxPool3d(3, 2, 1), 3),
+    "sliding pool": (nn.MaxPool3d(3, 1, 1), 3),
     "adaptive max": (nn.AdaptiveMaxPool3d(3), 3),
     "adaptive max of an image": (nn.AdaptiveMaxPool2d(3), 2),
     "adaptive mean": (nn.AdaptiveAvgPool3d(3), 3),

@@ -75,7 +75,9 @@ def test_random_prologues(device, seed, launches, full_float32):
 
 
 @pytest.mark.parametrize("size", [slow((4, 6, 6)), (5, 7, 6)], ids=["even", "odd"])
-def test_a_pool_and_a_padding_by_zero_leave_no_gradient_to_pytorch(device, launches, full_float32, monkeypatch, size):
+def test_a_pool_and_a_padding_by_zero_leave_no_gradient_to_pytorch(
+    device, launches, full_float32, compiled_operators, size
+):
     class Level(nn.Module):
         def __init__(self):
             super().__init__()
@@ -87,15 +89,91 @@ def test_a_pool_and_a_padding_by_zero_leave_no_gradient_to_pytorch(device, launc
             amounts = [amount for axis in (4, 3, 2) for amount in (0, skip.shape[axis] - up.shape[axis])]
             return self.last(torch.cat([skip, functional.pad(up, amounts, "replicate")], 1))
 
-    names, run_passes = set(), inductor.run_passes
-    monkeypatch.setattr(
-        inductor, "run_passes", lambda g, *a: names.update(str(n.target) for n in g.nodes) or run_passes(g, *a)
-    )
-    with torch._inductor.config.patch(force_disable_caches=True):
-        assert_matches_float64(Level().to(device), [torch.randn(2, 2, *size, device=device)], compiler=through_inductor)
-    assert "aten.max_pool3d_with_indices_backward.default" not in names
-    assert ("aten.replication_pad3d_backward.default" in names) == (size[0] == 5)
+    assert_matches_float64(Level().to(device), [torch.randn(2, 2, *size, device=device)], compiler=through_inductor)
+    assert "aten.max_pool3d_with_indices_backward.default" not in compiled_operators
+    assert ("aten.replication_pad3d_backward.default" in compiled_operators) == (size[0] == 5)
     assert len(launches) >= 9
+
+
+@pytest.fixture
+def compiled_operators(monkeypatch):
+    """The operators of the graphs that Inductor gets."""
+    names, run_passes = set(), inductor.run_passes
+
+    def record(graph, *arguments):
+        decisions = run_passes(graph, *arguments)
+        names.update(str(node.target) for node in graph.nodes)
+        return decisions
+
+    monkeypatch.setattr(inductor, "run_passes", record)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        yield names
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool3d(3, 2, 1),
+        slow(nn.MaxPool3d((1, 3, 3), (1, 2, 2), (0, 1, 1))),
+        slow(nn.MaxPool3d(2, 1)),
+        nn.MaxPool3d((2, 3, 1), (3, 2, 2), (1, 0, 0), ceil_mode=True),
+    ],
+    ids=["overlapping", "in a plane", "sliding", "with gaps"],
+)
+def test_the_gradient_of_a_max_pool_is_gathered(device, launches, full_float32, compiled_operators, pool):
+    model = nn.Sequential(nn.Conv3d(2, 8, 1), nn.Tanh(), pool, nn.Conv3d(8, 2, 1)).to(device)
+    assert_matches_float64(model, [torch.randn(2, 2, 5, 6, 7, device=device)], compiler=through_inductor)
+    assert "aten.max_pool3d_with_indices_backward.default" not in compiled_operators
+    assert len(launches) >= 6
+
+
+def test_the_gradient_of_a_padding_is_read_in_place(device, launches, full_float32):
+    pad = Apply(lambda t: functional.pad(t, (1, 0, 0, 2, 1, 1)))
+    model = nn.Sequential(nn.ConvTranspose3d(8, 8, 3, 2, 1, bias=False), pad, nn.Tanh()).to(device)
+    input = torch.randn(2, 8, 2, 3, 4, device=device)
+    _, *gradients = decide(model, [input.requires_grad_()])
+    assert [each.problem.input.is_dense for each in gradients] == [False, False]
+    assert_matches_float64(model, [input])
+    assert len(launches) == 3
+
+
+def normalised_pair(first, last):
+    return randomise(nn.Sequential(first, nn.InstanceNorm3d(16, affine=True), nn.LeakyReLU(inplace=True), last))
+
+
+@pytest.mark.parametrize("trained", [True, False], ids=["first layer", "frozen layer"])
+def test_the_only_reader_of_a_norms_gradient_computes_it(device, launches, full_float32, trained):
+    model = normalised_pair(nn.Conv3d(8, 16, 1, bias=False), nn.Conv3d(16, 64, 3)).to(device)
+    model[0].requires_grad_(trained)
+    input, exact = torch.randn(2, 8, 4, 6, 8, device=device), copy.deepcopy(model).double()
+    inputs, found = [input.requires_grad_(not trained), input.detach().double().requires_grad_(not trained)], []
+    for module, each in zip((through_inductor(model), exact), inputs, strict=True):
+        module(each).square().sum().backward()
+        found.append(module[0].weight.grad if trained else each.grad)
+    assert relative_error(*found) < 1e-5
+    (paired,) = [program for program in launches if "kPaired = true" in program.source]
+    assert ("wgrad<G>" in paired.source) == trained
+
+
+def test_a_cheap_input_gradient_runs_again_to_finish_a_norms_gradient(device, launches, full_float32, monkeypatch):
+    model = normalised_pair(nn.Conv3d(8, 16, 1), nn.Conv3d(16, 2, 1))
+    large = torch.empty(2, 64, 64, 64, 8).movedim(-1, 1).requires_grad_()
+    first, second = [
+        each for each in decide(model, [large], H100) if each.title.startswith("input gradient of Conv3d 16")
+    ]
+    assert all(output.is_statistic for output in first.problem.region.outputs)
+    assert all(output.is_store for output in second.problem.region.outputs)
+    assert not any("statistic" in stop for stop in second.stops)
+
+    monkeypatch.setattr(fusion, "MARGIN", 0.01)  # A small layer would not pay for the second run.
+    assert_matches_float64(model.to(device), [torch.randn(2, 8, 4, 6, 8, device=device)])
+    assert len(launches) == 7
+
+
+def test_a_transposed_layers_weight_gradient_reads_through_a_norm(device, launches, full_float32):
+    model = normalised_pair(nn.Conv3d(2, 16, 1), nn.ConvTranspose3d(16, 8, 2, 2)).to(device)
+    assert_matches_float64(model, [torch.randn(2, 2, 3, 4, 8, device=device)])
+    assert any("wgrad<G>" in program.source and "kHasExprs" in program.source for program in launches)
 
 
 def test_a_decoder_reads_everything_in_place():

@@ -21,6 +21,7 @@ from voxfuse.graph.match.convolution import CONVOLUTIONS
 from voxfuse.graph.match.nodes import device_of
 from voxfuse.graph.post_grad.attention import multiply_wide_attention
 from voxfuse.graph.post_grad.channels_last import prefer_channels_last
+from voxfuse.graph.post_grad.crops import read_crops_in_place
 from voxfuse.graph.post_grad.foreach import batch_small_values
 from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
 from voxfuse.graph.post_grad.realize import compute_compared_values_once, mark_stored_values, unroll_pools
@@ -29,6 +30,7 @@ from voxfuse.graph.pre_grad.frame_caches import fix_cache_lengths, keep_caches_c
 from voxfuse.graph.pre_grad.lifting import lift_to_volumes
 from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms, skip_gradients_of_cancelled_biases
 from voxfuse.graph.pre_grad.padding import drop_empty_padding
+from voxfuse.graph.pre_grad.pool_gradients import gather_pool_gradients
 from voxfuse.graph.pre_grad.recompute import save_compared_values, save_pieces_of_inputs
 from voxfuse.graph.pre_grad.upsampling import replace_upsampling
 from voxfuse.graph.pre_grad.validation import check_convolutions, check_devices
@@ -74,11 +76,13 @@ PASSES = (
     Pass(Phase.PRE_GRAD, replace_upsampling),
     Pass(Phase.JOINT, check_convolutions, _BOTH),
     Pass(Phase.JOINT, lift_to_volumes, _BOTH),
+    Pass(Phase.JOINT, gather_pool_gradients),
     Pass(Phase.JOINT, save_pieces_of_inputs),
     Pass(Phase.JOINT, save_compared_values),
     Pass(Phase.JOINT, recompute_hidden_layers, takes_settings=True),
     Pass(Phase.POST_GRAD, multiply_patches_as_matrices, takes_settings=True),
     Pass(Phase.POST_GRAD, save_taps, takes_settings=True),
+    Pass(Phase.POST_GRAD, read_crops_in_place),
     Pass(Phase.POST_GRAD, prefer_channels_last),
     Pass(Phase.POST_GRAD, skip_unread_inputs),
     Pass(Phase.POST_GRAD, split_backward, takes_settings=True),

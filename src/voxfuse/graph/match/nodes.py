@@ -183,6 +183,10 @@ class Builder:
         options = {"dtype": torch.int64, "device": device_of(like), "requires_grad": False}
         return self(prims.iota.default, length, start=0, step=1, **options)
 
+    def scalar(self, number: float, like: Node) -> Node:
+        """Returns a tensor of no dimensions, with the dtype and the device of `like`."""
+        return self(aten.full.default, [], number, dtype=value(like).dtype, device=device_of(like))
+
     def blank(self, like: torch.Tensor) -> Node:
         """Returns uninitialised memory with the sizes and the strides of a fake tensor."""
         sizes, strides = list(like.shape), list(like.stride())

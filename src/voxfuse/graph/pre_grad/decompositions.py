@@ -1,4 +1,4 @@
-"""Graphs are traced with Inductor's decompositions, except for GroupNorm, InstanceNorm and a max pool's gradient.
+"""Graphs are traced with Inductor's decompositions, except for GroupNorm and InstanceNorm.
 
 PyTorch's norms merge the channels with another axis, which copies a channels-last tensor. Ours reduce each channel
 over its spatial axes in any layout, and then combine the small results into groups.
@@ -13,7 +13,6 @@ from torch import Tensor
 from voxfuse._compat.fx import select_decomp_table
 from voxfuse.graph.match.aten_ops import VOLUME
 from voxfuse.graph.match.nodes import aten
-from voxfuse.ir.region import triple
 
 
 def _volumes(tensor: Tensor) -> Tensor:
@@ -84,25 +83,9 @@ def _group_norm_backward(
     return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
 
 
-def _max_pool_backward(
-    gradient: Tensor, input: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, _: bool, indices: Tensor
-) -> Any:
-    """Each input asks its one window whether it won. That fuses with what follows, where PyTorch fills and scatters."""
-    if input.dim() != 5 or triple(stride or window) != triple(window) or any(padding) or set(dilation) != {1}:
-        return NotImplemented
-    own, windows = 0, list[Tensor | None]([None, None])
-    for axis, step in enumerate(triple(window), 2):
-        position = torch.arange(input.shape[axis], device=input.device).view(-1, *[1] * (4 - axis))
-        own = own * input.shape[axis] + position  # type: ignore[assignment]
-        # An input beyond the last window asks that one, and is never its maximum.
-        windows.append(position.div(step, rounding_mode="floor").clamp(max=gradient.shape[axis] - 1))
-    return torch.where(aten._unsafe_index(indices, windows) == own, aten._unsafe_index(gradient, windows), 0)
-
-
 def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **select_decomp_table(),
         aten.native_group_norm.default: _group_norm,
         aten.native_group_norm_backward.default: _group_norm_backward,
-        aten.max_pool3d_with_indices_backward.default: _max_pool_backward,
     }
