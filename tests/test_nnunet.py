@@ -125,7 +125,7 @@ def test_training_and_prediction_in_3d(planned, results, tmp_path):
     assert (seen.eager, seen.pytorch) == (0, 0)
     # With mirroring, the network runs eight times on the one validation image.
     assert re.search(f"in the first validation image: .*: {8 * CONVOLUTIONS} fused", output)
-    assert isinstance(trainers[0].loss.loss.dc, torch._dynamo.OptimizedModule)
+    assert trainers[0].loss._compiled_call_impl
 
     with shortened(compiled=False), patch.dict(os.environ, nnUNet_compile="false"):
         stock(run_training_entry, 1, "3d_fullres", 1, "-device", "cpu")

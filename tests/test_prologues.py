@@ -124,7 +124,16 @@ def test_the_gradient_of_a_max_pool_is_gathered(device, launches, full_float32, 
     model = nn.Sequential(nn.Conv3d(2, 8, 1), nn.Tanh(), pool, nn.Conv3d(8, 2, 1)).to(device)
     assert_matches_float64(model, [torch.randn(2, 2, 5, 6, 7, device=device)], compiler=through_inductor)
     assert "aten.max_pool3d_with_indices_backward.default" not in compiled_operators
+    assert "aten.max_pool3d_with_indices.default" not in compiled_operators
     assert len(launches) >= 6
+
+
+def test_a_split_max_pool_gives_a_tie_to_the_element_that_pytorch_gives_it_to(device, launches, full_float32):
+    """Whole numbers tie in most windows, and the winner decides where the input's gradient goes."""
+    pool = Apply(lambda t: functional.max_pool3d(t, (3, 2, 3), stride=(2, 1, 2), padding=1, ceil_mode=True))
+    model = nn.Sequential(pool, nn.Conv3d(2, 8, 1)).to(device)
+    assert_matches_float64(model, [torch.randint(3, (2, 2, 5, 6, 7), device=device).float()])
+    assert len(launches) >= 3
 
 
 def test_the_gradient_of_a_padding_is_read_in_place(device, launches, full_float32):

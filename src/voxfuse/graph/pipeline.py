@@ -31,6 +31,7 @@ from voxfuse.graph.pre_grad.lifting import lift_to_volumes
 from voxfuse.graph.pre_grad.norms import rewrite_per_volume_norms, skip_gradients_of_cancelled_biases
 from voxfuse.graph.pre_grad.padding import drop_empty_padding
 from voxfuse.graph.pre_grad.pool_gradients import gather_pool_gradients
+from voxfuse.graph.pre_grad.pools import split_overlapping_pools
 from voxfuse.graph.pre_grad.recompute import save_compared_values, save_pieces_of_inputs
 from voxfuse.graph.pre_grad.upsampling import replace_upsampling
 from voxfuse.graph.pre_grad.validation import check_convolutions, check_devices
@@ -74,6 +75,7 @@ PASSES = (
     Pass(Phase.PRE_GRAD, rewrite_per_volume_norms),
     Pass(Phase.PRE_GRAD, skip_gradients_of_cancelled_biases),
     Pass(Phase.PRE_GRAD, replace_upsampling),
+    Pass(Phase.PRE_GRAD, split_overlapping_pools),
     Pass(Phase.JOINT, check_convolutions, _BOTH),
     Pass(Phase.JOINT, lift_to_volumes, _BOTH),
     Pass(Phase.JOINT, gather_pool_gradients),

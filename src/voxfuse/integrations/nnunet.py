@@ -56,6 +56,9 @@ def optimize_trainer(trainer: Any) -> Any:
         # nnU-Net's own decision also steers its loss. Under DDP the loss leaves out an output only if the network is
         # compiled, since DDP needs a gradient for every parameter and only a compiled graph then gives one.
         trainer.network = _optimised(trainer.network, compile=trainer._do_i_compile())
+        # nnU-Net compiles only the Dice term. The rest is a hundred small launches, for which the GPU would now wait.
+        if trainer._do_i_compile() and isinstance(trainer.loss, nn.Module):
+            trainer.loss.compile()
 
     def initialize_and_optimize(*args: Any, **kwargs: Any) -> None:
         initialize(*args, **kwargs)

@@ -16,7 +16,7 @@ from voxfuse.graph.match.nodes import Builder, aten, named_arguments, packet, pr
 from voxfuse.ir.region import triple
 from voxfuse.planner.tile import ceil_div
 
-_MOST_WINDOWS = 8
+_MOST_WINDOWS = 4
 
 
 class _Cover(NamedTuple):
