@@ -15,6 +15,7 @@ import torch
 from nnunetv2.inference import predict_from_raw_data
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run import run_training
+from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,6 +33,14 @@ def _optimised(network: nn.Module, compile: bool) -> nn.Module:
         network.module = _optimised(network.module, compile)
         return network
     return optimize(uncompiled(network), compile=compile)
+
+
+def _compile_loss(loss: nn.Module) -> None:
+    """nnU-Net compiles only the Dice term. The rest is a hundred small launches, for which the GPU would now wait."""
+    if isinstance(loss, DeepSupervisionWrapper):
+        # Dynamo takes NumPy's numbers for data, and would break the graph where they are compared with zero.
+        loss.weight_factors = tuple(map(float, loss.weight_factors))
+    loss.compile()
 
 
 def _report_first_call(owner: Any, method: str, title: str, show: Callable[[str], None]) -> None:
@@ -56,9 +65,8 @@ def optimize_trainer(trainer: Any) -> Any:
         # nnU-Net's own decision also steers its loss. Under DDP the loss leaves out an output only if the network is
         # compiled, since DDP needs a gradient for every parameter and only a compiled graph then gives one.
         trainer.network = _optimised(trainer.network, compile=trainer._do_i_compile())
-        # nnU-Net compiles only the Dice term. The rest is a hundred small launches, for which the GPU would now wait.
         if trainer._do_i_compile() and isinstance(trainer.loss, nn.Module):
-            trainer.loss.compile()
+            _compile_loss(trainer.loss)
 
     def initialize_and_optimize(*args: Any, **kwargs: Any) -> None:
         initialize(*args, **kwargs)
