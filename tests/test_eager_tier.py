@@ -97,7 +97,8 @@ def test_strict_raises_in_the_eager_tier():
 @pytest.mark.parametrize("compile", [True, False])
 def test_the_planner_may_leave_a_layer_to_pytorch(lenient_device, launches, monkeypatch, compile):
     monkeypatch.setattr("voxfuse.ops.eager._is_forced", lambda _: False)
-    model = nn.Sequential(nn.Conv3d(256, 256, 3), nn.ReLU()).to(lenient_device, torch.bfloat16)
+    model = nn.Sequential(nn.Conv3d(256, 256, 3), nn.ReLU())
+    model.to(lenient_device, torch.bfloat16, memory_format=torch.channels_last_3d)
     x = volume(lenient_device, 1, 256, 4, 4, 4).to(torch.bfloat16, memory_format=torch.channels_last_3d)
     exact = copy.deepcopy(model).double()(x.double())
     with voxfuse.watch() as seen:

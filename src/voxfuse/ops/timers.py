@@ -39,7 +39,7 @@ class CostModel:
     def fallback_reason(self, problem: Problem, seconds: float) -> str | None:
         """Returns why the problem should fall back to PyTorch, or None if our kernel is the faster.
 
-        `seconds` is our time, less that of any pass which PyTorch would need to write out the input.
+        `seconds` is our time, less that of any pass in which PyTorch would write out the input or convert the weight.
         """
         theirs, is_measured = self.pytorch_seconds(problem), self.is_measured(problem)
         if seconds * (1 if is_measured else MARGIN) < theirs:

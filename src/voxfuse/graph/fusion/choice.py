@@ -8,7 +8,9 @@ import torch
 from torch.fx import Node
 
 from voxfuse.config import CompileSettings
+from voxfuse.graph.fusion.fallback import conversion_seconds
 from voxfuse.graph.fusion.prologue import PrologueCandidate
+from voxfuse.graph.match.nodes import named_arguments
 from voxfuse.graph.report import Decision
 from voxfuse.ir.problem import Problem
 from voxfuse.ops.timers import CostModel
@@ -38,9 +40,10 @@ def cheapest_candidate(
     unfused = problem_of(plain)
     # Timing cuDNN can take seconds, and a forced kernel does not depend on it.
     theirs = (CostModel(timer.gpu) if forced else timer).pytorch_seconds(unfused)
+    converting = conversion_seconds(plain.input, named_arguments(reader)["weight"], timer.gpu)
 
     def reason_to_fall_back(seconds: float) -> str | None:
-        return None if forced else timer.fallback_reason(unfused, seconds)
+        return None if forced else timer.fallback_reason(unfused, seconds - converting)
 
     best, lowest, best_saved = plain, inf, 0.0
     if not (reason := reason_to_fall_back(min(timer.floor_seconds(problem) - saved for _, problem, saved in choices))):

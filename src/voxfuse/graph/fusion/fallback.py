@@ -13,6 +13,7 @@ from voxfuse.graph.match.nodes import (
     Builder,
     aten,
     erase_if_dead,
+    hint,
     is_channels_last,
     is_tensor,
     named_arguments,
@@ -20,11 +21,22 @@ from voxfuse.graph.match.nodes import (
     value,
 )
 from voxfuse.ir.region import CHANNELS_LAST
+from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
 
 
 def _is_only_channels_last(node: Node) -> bool:
     """A volume of one position is contiguous too, and cuDNN then gives other strides than PyTorch's fakes promise."""
     return is_channels_last(node) and not value(node).is_contiguous()
+
+
+def _needs_conversion(input: Node, weight: Node) -> bool:
+    return _is_only_channels_last(input) and not value(weight).is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def conversion_seconds(input: Node, weight: Node, gpu: Gpu) -> float:
+    """Estimates the copy of the weight, or of its gradient, that only cuDNN needs. One side is taken to be float32."""
+    moved = hint(value(weight).numel()) * (value(weight).itemsize + torch.float32.itemsize)
+    return LAUNCH_SECONDS + moved / gpu.bandwidth if _needs_conversion(input, weight) else 0
 
 
 def _split_off_bias(conv: ConvNode, bias: Node) -> None:
@@ -53,8 +65,7 @@ def prepare_for_cudnn(conv: ConvNode) -> None:
         return
     if conv.bias is not None:
         _split_off_bias(conv, conv.bias)
-    is_converted = value(conv.weight).is_contiguous(memory_format=torch.channels_last_3d)
-    if _is_only_channels_last(conv.input) and not is_converted:
+    if _needs_conversion(conv.input, conv.weight):
         _convert_weight(conv)
 
 
@@ -64,9 +75,9 @@ def prepare_gradient_for_cudnn(call: Node, result: Node, input: Node, weight: No
     PyTorch would copy the weight to channels-last, though a wgrad needs only its shape. It would also upcast the
     gradient in one pass, and give it the parameter's strides in another.
     """
-    like = value(weight)
-    if not _is_only_channels_last(input) or like.is_contiguous(memory_format=torch.channels_last_3d):
+    if not _needs_conversion(input, weight):
         return
+    like = value(weight)
     call.update_arg(2, Builder(weight, call).blank(torch.empty_like(like, memory_format=torch.channels_last_3d)))
     erase_if_dead(weight)
     for cast in filter(is_cast, list(result.users)):
