@@ -225,9 +225,9 @@ def test_explain_says_why_a_region_ends(layer, reason):
 
 
 def test_a_wide_layer_stays_with_cudnn():
-    model = nn.Conv3d(256, 256, 3, dtype=torch.bfloat16)
+    form = {"dtype": torch.bfloat16, "memory_format": torch.channels_last_3d}
     with torch.no_grad():
-        (decision,) = decide(model, [torch.empty(2, 256, 18, 18, 18, dtype=torch.bfloat16)], H100)
+        (decision,) = decide(nn.Conv3d(320, 320, 3).to(**form), [torch.empty(2, 320, 10, 10, 10, **form)], H100)
     assert "no clear gain on cuDNN" in str(decision)
 
 
@@ -318,7 +318,7 @@ def test_a_long_sum_with_several_users_is_stored(terms, is_stored):
 
 
 UNREAD_INPUTS = {
-    "sliding pool": (nn.MaxPool3d(3, 1, 1), 3),
+    "dilated pool": (nn.MaxPool3d(2, 2, 1, 2), 3),
     "adaptive max": (nn.AdaptiveMaxPool3d(3), 3),
     "adaptive max of an image": (nn.AdaptiveMaxPool2d(3), 2),
     "adaptive mean": (nn.AdaptiveAvgPool3d(3), 3),

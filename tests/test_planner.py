@@ -188,3 +188,17 @@ def test_a_reduced_row_has_a_last_resort():
     plan, *_ = search_plans(problem, gpu)
     assert plan.kernel.tile.columns.im2col
     assert plan_with(problem, gpu, plan.config) == plan
+
+
+def test_a_signal_whose_channels_start_inside_a_sector_is_stored_through_shared_memory():
+    """Stores straight from registers would write parts of sectors, which takes twice as long."""
+    convolution = Convolution.of_weight((64, 8, 1, 1, 3), (1,), (0,), (1,), False, 1)
+    problem = problem_of("forward", convolution, 32, (1, 1, 65536), order=DEFAULT_ORDER, dtype="float32")
+    assert [visitor.kind for visitor in search_plans(problem, H100)[0].kernel.visitors] == ["BufferedStore"]
+
+
+def test_a_slice_of_the_channels_is_not_fetched_in_whole_lines():
+    whole = problem_of("forward", cube_filter(32), 2, (16, 16, 16))
+    wider = Layout.dense((2, 64, 16, 16, 16), CHANNELS_LAST, "bfloat16")
+    sliced = replace(whole, input=replace(wider, shape=whole.input.shape))
+    assert [search_plans(each, H100)[0].kernel.tile.whole_lines for each in (whole, sliced)] == [True, False]

@@ -12,6 +12,7 @@ import torch
 from rich.progress import track
 
 import voxfuse
+from voxfuse.bench.chains import CHAINS
 from voxfuse.bench.problems import PROBLEMS
 from voxfuse.config import gpu_of
 from voxfuse.ir.region import CHANNELS_LAST, DEFAULT_ORDER
@@ -21,15 +22,16 @@ from voxfuse.planner.plan import all_plans
 from voxfuse.runtime.nvrtc import start_compiling
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from plans import LAYER_PASSES, layer_problem, problem_decisions
+from plans import IMAGE_PASSES, LAYER_PASSES, layer_problem, problem_decisions
 
 BEST_PLANS, FURTHER_PLANS = 5, 7
 
 
 def problems(gpu):
     with voxfuse.strict():
-        found = [decision.problem for name in PROBLEMS for decision in problem_decisions(name, gpu)]
-    return found + [layer_problem(*each, order) for each in LAYER_PASSES for order in (CHANNELS_LAST, DEFAULT_ORDER)]
+        found = [decision.problem for name in PROBLEMS | CHAINS for decision in problem_decisions(name, gpu)]
+    passes = LAYER_PASSES + IMAGE_PASSES
+    return found + [layer_problem(*each, order) for each in passes for order in (CHANNELS_LAST, DEFAULT_ORDER)]
 
 
 def plans(problem, gpu):

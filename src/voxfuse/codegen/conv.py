@@ -45,7 +45,8 @@ def _visitor_type(visitor: Visitor, output: Output | None, scratch_offset: int) 
     if visitor.kind == "SharedOperand":
         arguments = f"{element}, {scratch_offset}"
     elif output is None:
-        arguments = f"{element}, {channels}" + f", {runs}" * (visitor.kind == "VolumeOperand")
+        fetching = f", {runs}, {str(visitor.whole_lines).lower()}"
+        arguments = f"{element}, {channels}" + fetching * (visitor.kind == "VolumeOperand")
     elif output.window:
         window = ", ".join(map(str, (*output.window, output.ragged))).lower()
         sink = f"PoolReduction<G, {_statistic(output)}" if output.statistic else f"PoolStore<G, {element}"

@@ -78,6 +78,11 @@ class Layout:
         return all(layout.span == prod(layout.shape) for layout in self.tensors)
 
     @property
+    def skips_channels(self) -> bool:
+        """Whether other channels lie between the positions, as in one piece of the gradient of a `cat`."""
+        return any(each.strides[CHANNEL] == 1 and each.strides[COLUMN] > each.shape[CHANNEL] for each in self.tensors)
+
+    @property
     def size(self) -> Triple:
         return triple(self.shape[2:])
 

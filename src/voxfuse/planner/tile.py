@@ -107,6 +107,7 @@ class Tile:
     load_lanes: int  # This many neighbouring lanes load chunks of the same entry.
     skew: int  # This many spare cells follow each chunk, so that chunks start on different banks.
     copied: bool  # If set, cp.async fills the tile. Otherwise values go through registers.
+    whole_lines: bool  # If set, a load that misses L2 fetches its whole line.
     prologue: Prologue = NO_PROLOGUE
     chunks_in_rows: bool = False
     tile_planes: int = 1
@@ -197,7 +198,9 @@ class Tile:
         pieces = [piece for piece in self.prologue.pieces if piece.has_exprs]
         per_value = max(sum(map(instructions_of, piece.exprs)) + piece.paired for piece in pieces)
         per_value += 1.5 * self.tf32_parts**2
-        share = len(pieces) / len(self.prologue.pieces)
+        # If the pieces share a tile, the lanes of a piece without expressions wait for those of the others.
+        is_shared = self.prologue.axis == CHANNEL and self.channel_tiles == 1 and self.load_lanes == self.chunks
+        share = 1 if is_shared else len(pieces) / len(self.prologue.pieces)
         setting_up = 40 + 3 * self.cell_channels * max(len(piece.operands) for piece in pieces)
         cells = self.entries_per_thread(threads) * (16 + self.cell_channels * per_value)
         return share * self.chunks / self.load_lanes * (setting_up + cells)
@@ -250,7 +253,7 @@ def tile_over(
     lanes = gcd(chunks, 8) if layout.strides[CHANNEL] == 1 and merged_channels > cell_channels else 1
     channels, skew, copied = layout.shape[CHANNEL], 8 // lanes % 8, layout.element_bytes < 4 and load_channels > 1
     counts = channels, merged_channels, chunks, tf32_parts, load_channels, lanes, skew
-    return Tile(layout.dtype, index, *axes, *counts, copied=copied, prologue=layout.prologue)
+    return Tile(layout.dtype, index, *axes, *counts, copied, not layout.skips_channels, layout.prologue)
 
 
 @lru_cache(maxsize=CACHED_TILES)
@@ -290,8 +293,11 @@ class Producers(NamedTuple):
 
 
 def producer_choices(*tiles: Tile) -> tuple[int, ...]:
-    """A lone warp on a scheduler waits for each of its instructions, so a second warpgroup can halve their time."""
-    return (1, 2) if any(tile.prologue.has_exprs for tile in tiles) else (1,)
+    """A lone warp on a scheduler waits for each of its instructions, so a second warpgroup can halve their time.
+
+    A producer that only starts copies has too few instructions for that to matter.
+    """
+    return (1, 2) if any(tile.prologue.has_exprs or not tile.copied for tile in tiles) else (1,)
 
 
 def split_producers(warpgroups: int, tile: Tile, stages: int, batch: int) -> Producers:

@@ -33,17 +33,16 @@ def split_overlapping_pools(graph: Graph) -> None:
         geometry = [found for each in (window, stride or window, padding, dilation) if (found := _constants(each))]
         if return_indices or len(geometry) < len(_IDLE_AXIS):
             continue
-        overlaps = sum(length > step for length, step in zip(*geometry[:2], strict=True))
+        settings = list(zip(*geometry, strict=True))
+        overlaps = sum(length > step for length, step, _, _ in settings)
         if overlaps < 2 or not (example(node).requires_grad or prod(geometry[0]) > _LARGEST_POINTWISE_WINDOW):
             continue
-        axes = [axis for axis in (2, 1, 0) if tuple(each[axis] for each in geometry) != _IDLE_AXIS]
+        axes = [axis for axis in (2, 1, 0) if settings[axis] != _IDLE_AXIS]
         for axis in axes:
-            alone = [
-                [*[idle] * axis, each[axis], *[idle] * (2 - axis)]
-                for each, idle in zip(geometry, _IDLE_AXIS, strict=True)
-            ]
+            alone = zip(*(settings[axis] if other == axis else _IDLE_AXIS for other in range(3)), strict=True)
+            call = input, *map(list, alone), ceil_mode
             if axis == axes[-1]:
-                node.target, node.args, node.kwargs = torch.max_pool3d, (input, *alone, ceil_mode), {}
+                node.target, node.args, node.kwargs = torch.max_pool3d, call, {}
             else:
                 with graph.inserting_before(node):
-                    input = graph.call_function(torch.max_pool3d, (input, *alone, ceil_mode))
+                    input = graph.call_function(torch.max_pool3d, call)

@@ -105,23 +105,26 @@ VF_BINARY(min_keeping_nan, "min.NaN.f32")
 
 #define VF_IF(condition, instruction) "{ .reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction "; }"
 
-// Returns zeros where not `wanted`. A miss fetches its whole line into L2, since another warp will want the rest.
-template <int Bytes>
+// Returns zeros where not `wanted`. With WholeLines a miss fetches its whole line into L2, since another warp will want
+// the rest. Where the rest holds channels that the kernel skips, that would double the traffic.
+template <int Bytes, bool WholeLines = true>
 VF_DEVICE Packet<Bytes> load_global(const void* from, bool wanted) {
   Packet<Bytes> packet = {};
   unsigned* to = packet.at;
   const int p = wanted;
+  constexpr int kFetched = WholeLines ? 128 : 64;
   if constexpr (Bytes == 1)
-    asm(VF_IF("%2", "ld.global.nc.L2::128B.u8 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+    asm(VF_IF("%2", "ld.global.nc.L2::%3B.u8 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p), "n"(kFetched));
   else if constexpr (Bytes == 2)
-    asm(VF_IF("%2", "ld.global.nc.L2::128B.u16 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+    asm(VF_IF("%2", "ld.global.nc.L2::%3B.u16 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p), "n"(kFetched));
   else if constexpr (Bytes == 4)
-    asm(VF_IF("%2", "ld.global.nc.L2::128B.b32 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p));
+    asm(VF_IF("%2", "ld.global.nc.L2::%3B.b32 %0, [%1]") : "+r"(to[0]) : "l"(from), "r"(p), "n"(kFetched));
   else if constexpr (Bytes == 8)
-    asm(VF_IF("%3", "ld.global.nc.L2::128B.v2.b32 {%0, %1}, [%2]") : "+r"(to[0]), "+r"(to[1]) : "l"(from), "r"(p));
+    asm(VF_IF("%3", "ld.global.nc.L2::%4B.v2.b32 {%0, %1}, [%2]")
+        : "+r"(to[0]), "+r"(to[1]) : "l"(from), "r"(p), "n"(kFetched));
   else
-    asm(VF_IF("%5", "ld.global.nc.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]")
-        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(p));
+    asm(VF_IF("%5", "ld.global.nc.L2::%6B.v4.b32 {%0, %1, %2, %3}, [%4]")
+        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "r"(p), "n"(kFetched));
   return packet;
 }
 
@@ -168,10 +171,11 @@ VF_DEVICE T load_shared(unsigned from) {
 }
 
 // Starts a cp.async from global memory, or of zeros where not `wanted`. It lands by this thread's next finish_copies.
-template <int Bytes>
+template <int Bytes, bool WholeLines = true>
 VF_DEVICE void start_copy(unsigned to, const char* from, bool wanted) {
   // The copy goes through L1, since neighbouring lanes would otherwise each ask L2 for the sector that they share.
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
+  asm volatile("cp.async.ca.shared.global.L2::%4B [%0], [%1], %2, %3;"
+               ::"r"(to), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0), "n"(WholeLines ? 128 : 64));
 }
 
 VF_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -92,7 +92,7 @@ inline float approximate_rsqrt(float a) { return 1 / sqrtf(a); }
 inline float max_keeping_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
 inline float min_keeping_nan(float a, float b) { return a != a || b != b ? a + b : fminf(a, b); }
 
-template <int Bytes>
+template <int Bytes, bool WholeLines = true>
 Packet<Bytes> load_global(const void* from, bool wanted) {
   Packet<Bytes> packet = {};
   if (wanted) emulator::read_global(&packet, from, Bytes);
@@ -116,7 +116,7 @@ T load_shared(unsigned from) {
   return value;
 }
 
-template <int Bytes>
+template <int Bytes, bool WholeLines = true>
 void start_copy(unsigned to, const char* from, bool wanted) {
   emulator::start_copy(to, wanted ? from : nullptr, Bytes);
 }

@@ -55,7 +55,7 @@ struct RowOperand : Visitor {
 
 // Reads an operand that varies in space, such as a residual. Each plane is fetched ahead, so that the main loop hides
 // its latency.
-template <class G, class T, int Channels, int RunColumns, int RunChannels>
+template <class G, class T, int Channels, int RunColumns, int RunChannels, bool WholeLines>
 struct VolumeOperand : Visitor {
   static constexpr int kRun = RunColumns * RunChannels;
   using Values = Fragment<Place<G>::kLines, Place<G>::kColumns, Channels>;
@@ -69,7 +69,7 @@ struct VolumeOperand : Visitor {
           const bool wanted = (place.plane < place.work.end_plane) & place.has_position(line, column) &
                               (Channels == 1 || place.template owns_channel<Channels>(channel));
           packets[line][column / RunColumns][channel / RunChannels] =
-              load_global<kRun * sizeof(T)>(element_at<T>(tensor, offset), wanted);
+              load_global<kRun * sizeof(T), WholeLines>(element_at<T>(tensor, offset), wanted);
         });
   }
 

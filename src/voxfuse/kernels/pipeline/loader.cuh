@@ -96,7 +96,7 @@ struct PieceLoader {
 #pragma unroll
     for (int i = 0; i < kLoadsPerCell; ++i) {
       const Position at = position(plane, in_plane / T::kRowCells, in_plane % T::kRowCells, chunk, i);
-      raw.loads[i] = load_global<kLoadBytes>(address(at), at.inside & loads(entry, chunk));
+      raw.loads[i] = load_global<kLoadBytes, T::kWholeLines>(address(at), at.inside & loads(entry, chunk));
     }
     return raw;
   }
@@ -192,7 +192,7 @@ struct PieceLoader {
 #pragma unroll
       for (int i = 0; i < kLoadsPerCell; ++i) {
         const Position at = position(plane, row, in_row, own_chunk(j), i);
-        start_copy<kLoadBytes>(to + i * kLoadBytes, address(at), at.inside);
+        start_copy<kLoadBytes, T::kWholeLines>(to + i * kLoadBytes, address(at), at.inside);
       }
     }
   }

@@ -70,10 +70,11 @@ def _iteration_cycles(gpu: Gpu, kernel: ConvKernel, epilogue: Epilogue, fill: Fi
     waiting = epilogue.volume_operands * fit.OPERAND_LATENCY + fit.BUFFERED_RUN * epilogue.buffered_runs
     waiting = stages * fit.HANDOVER + planes * waiting
     multiplying = max(consumers * tensor, consumers * shared + fit.LINE * lines)
-    instructions = consumers * (finishing + issuing) + stages * fill.instructions
+    instructions = consumers * (finishing + issuing) + stages * fit.PRODUCER_ISSUE * fill.instructions
+    tensor_overlap = fit.TENSOR_OVERLAP if gpu.main_loop == "wgmma" else fit.MMA_SYNC_OVERLAP
     return overlapped(
         fit.OVERLAP,
-        overlapped(fit.TENSOR_OVERLAP, multiplying, fit.ISSUE * instructions),
+        overlapped(tensor_overlap, multiplying, fit.ISSUE * instructions),
         max(tensor, shared) + fit.CONSUMER_INSTRUCTION * finishing + waiting,
         stages * fill.cycles / groups,
         stages * reading + consumers * planes * writing,
@@ -150,6 +151,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     moved = problem.bytes + sum(_scattering_bytes(layout, down, across) for layout in layouts)
     requested = work_tiles * iterations * gemm.n_tiles * gemm.stages_per_iteration * fill.requested_bytes
     seconds = overlapped(fit.MEMORY_OVERLAP, busy, memory_seconds(gpu, moved, problem.input.bytes, requested))
+    seconds *= fit.SECOND_PRODUCER if kernel.producers.warpgroups > 1 else 1
     seconds *= fit.SKIPPING if gemm.skips_taps else 1
     seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
     launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))

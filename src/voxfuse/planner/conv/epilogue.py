@@ -79,6 +79,7 @@ class Visitor:
     run_columns: int = 1
     run_channels: int = 1
     whole_rows: bool = False
+    whole_lines: bool = True  # If set, a load that misses L2 fetches its whole line.
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,9 @@ class Traffic:
 
 
 def misalignment(layout: Layout, axis: int = ROW) -> float:
-    """Returns the share of the positions along an axis, in any plane, that start inside a sector."""
-    return 1 - gcd(gcd(layout.strides[axis], layout.strides[DEPTH]) * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
+    """Returns the share of the positions along an axis, in any plane or channel, that start inside a sector."""
+    steps = [stride for stride in (layout.strides[each] for each in (CHANNEL, DEPTH, axis)) if stride != 1]
+    return 1 - gcd(gcd(*steps) * layout.element_bytes, SECTOR_BYTES) / SECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,9 @@ class Epilogue:
     def _direct(self, kind: str, layout: Layout, per_channel: bool) -> Visitor:
         run_channels = gcd(layout.vector_length(CHANNEL), self._channel_run, self.merged_outputs)
         run_columns = gcd(layout.vector_length(COLUMN), self.fragment.columns) if run_channels == 1 else 1
-        return Visitor(kind, layout.dtype, per_channel, run_columns, run_channels)
+        return Visitor(
+            kind, layout.dtype, per_channel, run_columns, run_channels, whole_lines=not layout.skips_channels
+        )
 
     def _output_visitor(self, output: Output, layout: Layout) -> Visitor:
         per_channel = self.problem.varies_by_channel[output.expr] and output.reduction != "Products"

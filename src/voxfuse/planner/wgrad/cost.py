@@ -63,6 +63,7 @@ def wgrad_schedule(problem: WgradProblem, gpu: Gpu, kernel: WgradKernel) -> Sche
         busy,
         memory_seconds(gpu, problem.bytes, problem.bytes, work_tiles * kernel.weight_tiles * requested),
     )
+    seconds *= fit.SECOND_PRODUCER if kernel.producers.warpgroups > 1 else 1
     adding = prod(problem.convolution.weight_shape) * (
         fit.SCATTER + fit.PARTIAL * persistent_blocks * kernel.warps.split_k_warps
     )
