@@ -268,7 +268,7 @@ IN_TRITON_CODE = {
     "SIZES_IN_64_BITS": sizes_in_64_bits,
     "FOREACH_FUSION_RACES": foreach_fusion_races,
     "COALESCING_OF_FREE_SIZES": coalescing_of_free_sizes,
-    "POOL_INDEX_OVER_ONE_ELEMENT": pool_index_over_one_element,
+    "MASK_DROPPED": pool_index_over_one_element,
 }
 FAULTS = [name for name, each in vars(faults).items() if isinstance(each, faults.Fault)]
 

@@ -150,8 +150,24 @@ def test_a_softmax_over_the_volume_gathers_both_statistics_at_once(device, launc
     assert "OnlineSoftmax" in launches[0].source
 
 
-def test_a_padded_max_pool_over_one_element(device, launches, full_float32):
-    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(1), nn.Tanh(), nn.MaxPool3d(3, 2, 1)).to(device)
+OTHER_POOLS_OVER_ONE_ELEMENT = [
+    ((1, 3, 4), nn.MaxPool3d(3, 2, 1)),
+    (1, nn.MaxPool3d(2, 2, 1)),
+    (1, Apply(lambda t: nn.functional.max_pool3d(t, 3, 2, 1, return_indices=True)[0])),
+    (1, Apply(lambda t: nn.functional.avg_pool2d(t.squeeze(2), 3, 2, 1))),
+]
+
+
+@pytest.mark.parametrize(
+    ("size", "pool"),
+    [
+        (1, nn.MaxPool3d(3, 2, 1)),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHER_POOLS_OVER_ONE_ELEMENT),
+    ],
+    ids=["split", "one plane", "small window", "large window", "average"],
+)
+def test_a_padded_pool_over_one_element(device, launches, full_float32, size, pool):
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.AdaptiveAvgPool3d(size), nn.Tanh(), pool).to(device)
     assert_matches_float64(model, [torch.randn(2, 2, 4, 5, 6, device=device)], compiler=through_inductor)
     assert launches
 

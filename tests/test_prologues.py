@@ -164,6 +164,7 @@ def test_the_only_reader_of_a_norms_gradient_computes_it(device, launches, full_
     assert ("wgrad<G>" in paired.source) == trained
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
 def test_a_cheap_input_gradient_runs_again_to_finish_a_norms_gradient(device, launches, full_float32, monkeypatch):
     model = normalised_pair(nn.Conv3d(8, 16, 1), nn.Conv3d(16, 2, 1))
     large = torch.empty(2, 64, 64, 64, 8).movedim(-1, 1).requires_grad_()

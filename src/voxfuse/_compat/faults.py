@@ -71,8 +71,8 @@ SIZES_IN_64_BITS = Fault()
 FOREACH_FUSION_RACES = Fault()
 # Its search for coalesced accesses raises where two parts of a kernel write one symbolic size in different ways.
 COALESCING_OF_FREE_SIZES = Fault(fixed_in=(2, 13))
-# Over a single element, Triton code drops a max pool's padding mask, and its index lies outside the input.
-POOL_INDEX_OVER_ONE_ELEMENT = Fault()
+# Triton code drops the mask of a load that it fuses with the store, so a max pool's index may lie in the padding.
+MASK_DROPPED = Fault()
 # It drops a rounding to 16 bits that is widened again, so the value that could be stored narrow is stored wide.
 ROUNDINGS_DROPPED = Fault(fixed_in=(2, 13))
 # It runs a causal model's short first chunk through all layers at once, and keeps a cache for each until the next.

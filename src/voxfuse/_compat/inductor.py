@@ -30,7 +30,7 @@ from voxfuse._compat import faults
 from voxfuse._compat.peak_memory import ordering_on_demand
 from voxfuse._compat.realizing import realizing
 from voxfuse._compat.scheduling import scheduling
-from voxfuse._compat.triton_code import narrow_sizes
+from voxfuse._compat.triton_code import lasting_masks, narrow_sizes
 
 # The settings of Inductor that hold a pass over the joint graph, and one over each graph after partitioning.
 JOINT_PASS, POST_GRAD_PASS = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
@@ -211,6 +211,7 @@ def generate_code(
         scheduling(),
         ordering_on_demand(),
         narrow_sizes(),
+        lasting_masks(),
         _without_range_warnings(),
     ):
         compiled: Any = compile_fx_inner(module, inputs, **how)

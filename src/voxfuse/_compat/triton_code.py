@@ -1,17 +1,14 @@
-"""Gives Inductor's Triton kernels 32-bit addresses when sizes are free, as they have when sizes are fixed.
-
-Inductor passes each free size in 64 bits, since a value such as the count of a mean may be a large product of them.
-Every index then takes a 64-bit division, and a kernel that gathers takes five times the instructions.
-"""
+"""Corrects the Triton code that Inductor writes."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
 from torch._inductor import config
-from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.codegen.triton import TritonKernel, TritonKernelOverrides
+from torch._inductor.virtualized import V
 
 from voxfuse._compat import faults
 
@@ -35,6 +32,11 @@ def with_narrow_sizes(source: str) -> str:
 
 @contextmanager
 def narrow_sizes() -> Iterator[None]:
+    """Gives kernels 32-bit addresses when sizes are free, as they have when sizes are fixed.
+
+    Inductor passes each free size in 64 bits, since a value such as the count of a mean may be a large product of them.
+    Every index then takes a 64-bit division, and a kernel that gathers takes five times the instructions.
+    """
     write = TritonKernel.codegen_kernel
 
     def write_and_narrow(kernel: TritonKernel, *args: Any, **kwargs: Any) -> str:
@@ -45,3 +47,21 @@ def narrow_sizes() -> Iterator[None]:
 
     with patch.object(TritonKernel, "codegen_kernel", write_and_narrow):
         yield
+
+
+def lasting_masks() -> AbstractContextManager[Any]:
+    """Applies a mask also where the load is replaced by a value that the same kernel has just stored.
+
+    That happens when a padded pool runs over axes of length 1. The padding would then tie with the one real element.
+    """
+    stock = TritonKernelOverrides.masked
+
+    def masked(mask: Any, body: Any, other: Any) -> Any:
+        result = stock(mask, body, other)
+        if not any(result is stored for stored in V.kernel.cse.store_cache.values()):
+            return result
+        return V.ops.where(mask, result, V.ops.constant(other, result.dtype))
+
+    if not faults.MASK_DROPPED.is_present:
+        return nullcontext()
+    return patch.object(TritonKernelOverrides, "masked", staticmethod(masked))

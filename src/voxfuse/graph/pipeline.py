@@ -23,7 +23,6 @@ from voxfuse.graph.post_grad.attention import multiply_wide_attention
 from voxfuse.graph.post_grad.channels_last import prefer_channels_last
 from voxfuse.graph.post_grad.crops import read_crops_in_place
 from voxfuse.graph.post_grad.foreach import batch_small_values
-from voxfuse.graph.post_grad.pool_indices import fix_pool_indices
 from voxfuse.graph.post_grad.realize import compute_compared_values_once, mark_stored_values, unroll_pools
 from voxfuse.graph.post_grad.unread_inputs import skip_unread_inputs
 from voxfuse.graph.pre_grad.frame_caches import fix_cache_lengths, keep_caches_channels_last
@@ -96,7 +95,6 @@ PASSES = (
     Pass(Phase.POST_GRAD, fuse_regions, _BOTH, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_lone_weight_gradients, takes_settings=True),
     Pass(Phase.POST_GRAD, multiply_wide_attention, takes_settings=True),
-    Pass(Phase.POST_GRAD, fix_pool_indices),
     Pass(Phase.POST_GRAD, unroll_pools),
     Pass(Phase.POST_GRAD, mark_stored_values),
     Pass(Phase.POST_GRAD, compute_compared_values_once),
