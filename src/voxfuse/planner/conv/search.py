@@ -39,7 +39,7 @@ _LARGEST_N = 256
 _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_GEMMS_SEARCHED = 4
+_GEMMS_SEARCHED = 5
 _SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
 _WINOGRAD_CHANNELS = 96
