@@ -240,6 +240,17 @@ def test_explain_says_why_a_region_ends(layer, reason):
     assert reason in str(decision)
 
 
+@pytest.mark.parametrize("channels", [96, 192])
+def test_a_norm_over_the_channels_of_a_large_image_stays_in_the_kernel(channels):
+    """It slows the kernel much, but Inductor's pass for it takes longer still."""
+    norm = Apply(lambda t: nn.functional.silu(nn.functional.normalize(t, dim=1)))
+    form = {"dtype": torch.bfloat16, "memory_format": torch.channels_last_3d}
+    model = nn.Sequential(nn.Conv3d(channels, channels, (1, 3, 3), padding=(0, 1, 1)), norm).to(**form)
+    with torch.no_grad():
+        (decision,) = decide(model, [torch.empty(1, channels, 1, 664, 664, **form)], H100)
+    assert (decision.fallback, decision.stops) == (None, ())
+
+
 def test_a_wide_layer_stays_with_cudnn():
     form = {"dtype": torch.bfloat16, "memory_format": torch.channels_last_3d}
     with torch.no_grad():

@@ -8,7 +8,7 @@ from math import prod
 
 from voxfuse.ir.layout import CHANNEL, VECTOR_BYTES, Layout
 from voxfuse.ir.problem import Problem, RegionProblem, WgradProblem
-from voxfuse.ir.region import Convolution
+from voxfuse.ir.region import Convolution, Region
 from voxfuse.planner.arch import LAUNCH_SECONDS, Gpu
 from voxfuse.planner.cost import overlapped
 from voxfuse.planner.tile import round_up
@@ -114,11 +114,17 @@ def _changes_layout(problem: RegionProblem) -> bool:
     return min(steps) == 1 < max(steps)
 
 
+def reads_of_pass(region: Region) -> int:
+    """Inductor's pass over channels or rows takes about as long as if it read its input twice."""
+    return 2 if region.reduces_channels_or_rows else 1
+
+
 def epilogue_seconds(problem: Problem, gpu: Gpu) -> float:
     """Returns the time of the one pass through memory in which PyTorch would at best do the rest of a region."""
     if isinstance(problem, WgradProblem):
         return 0
     if len(problem.region.exprs) == 1 and problem.region.outputs[0].is_store and not _changes_layout(problem):
         return 0
-    moved = _stored_bytes(problem) + sum(layout.bytes for layout in (*problem.operands, *problem.outputs))
+    read = _stored_bytes(problem) * reads_of_pass(problem.region)
+    moved = read + sum(layout.bytes for layout in (*problem.operands, *problem.outputs))
     return moved / gpu.bandwidth + LAUNCH_SECONDS

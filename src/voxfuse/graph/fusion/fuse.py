@@ -32,6 +32,7 @@ from voxfuse.graph.simplify.canonicalize import is_over_volume
 from voxfuse.ops.timers import MARGIN, CostModel
 from voxfuse.planner.arch import LAUNCH_SECONDS
 from voxfuse.planner.conv.search import suits_winograd
+from voxfuse.planner.cudnn_model import reads_of_pass
 from voxfuse.planner.plan import can_fuse
 
 
@@ -50,7 +51,8 @@ def _largest_that_fits(
 def _pass_seconds(short: Lowering, whole: Lowering, settings: CompileSettings) -> float:
     """Estimates the pass that finishes a shorter group. It reads what that writes, and writes what is still missing."""
     ours, wanted = (each.bytes_written(settings) for each in (short, whole))
-    moved = max(ours.values(), default=0) + sum(size for node, size in wanted.items() if node not in ours)
+    read = reads_of_pass(whole.problem(settings).region) * max(ours.values(), default=0)
+    moved = read + sum(size for node, size in wanted.items() if node not in ours)
     return LAUNCH_SECONDS + moved / settings.gpu(device_of(whole.group.conv.node)).bandwidth
 
 
