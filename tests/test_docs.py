@@ -61,7 +61,7 @@ def test_links(page):
     for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists(), target
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), heading
+            assert f"#-{heading}\n" in (page.parent / target).read_text().lower().replace(" ", "-"), heading
 
 
 def test_every_rule_is_listed():
