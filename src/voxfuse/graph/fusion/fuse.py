@@ -51,7 +51,7 @@ def _largest_that_fits(
 def _pass_seconds(short: Lowering, whole: Lowering, settings: CompileSettings) -> float:
     """Estimates the pass that finishes a shorter group. It reads what that writes, and writes what is still missing."""
     ours, wanted = (each.bytes_written(settings) for each in (short, whole))
-    read = reads_of_pass(whole.problem(settings).region) * max(ours.values(), default=0)
+    read = reads_of_pass(whole.region) * max(ours.values(), default=0)
     moved = read + sum(size for node, size in wanted.items() if node not in ours)
     return LAUNCH_SECONDS + moved / settings.gpu(device_of(whole.group.conv.node)).bandwidth
 

@@ -59,8 +59,8 @@ def _wgrad(result: Node, call: Node, convolution: Convolution, settings: Compile
         prepare_gradient_for_cudnn(call, result, input, weight)
         return decision
 
-    fused = next(prologue_candidates(gradient, convolution.adjoint(), call, one_piece=True))
-    if call.meta[_IS_ALONE] and fused.titles:
+    of_gradient_choices = prologue_candidates(gradient, convolution.adjoint(), call, one_piece=True)
+    if call.meta[_IS_ALONE] and (fused := next(of_gradient_choices)).titles:
         seconds, saved = (
             timer.best_plan(problem_of(candidate, fused)).schedule.seconds,
             fused.saved_seconds(call, timer.gpu),
