@@ -15,6 +15,7 @@ import voxfuse
 from voxfuse.api.explain import decide
 from voxfuse.backend import inductor
 from voxfuse.bench.problems import Apply
+from voxfuse.graph.fusion import cat_gradients
 from voxfuse.graph.fusion import fuse as fusion
 from voxfuse.planner.arch import H100
 from voxfuse.testing.accuracy import randomise
@@ -144,6 +145,44 @@ def test_the_gradient_of_a_padding_is_read_in_place(device, launches, full_float
     assert [each.problem.input.is_dense for each in gradients] == [False, False]
     assert_matches_float64(model, [input])
     assert len(launches) == 3
+
+
+def test_a_large_cat_gets_one_input_gradient_for_each_piece():
+    def titles(size):
+        with voxfuse.strict():
+            decisions = decide(UNet(32).half(), [torch.empty(2, 1, *[size] * 3, dtype=torch.half)], H100)
+        return [each.title for each in decisions if each.title.startswith("input gradient")]
+
+    whole, piece = (f"input gradient of Conv3d {n} -> 32, kernel 3x3x3, padding 1x1x1" for n in (64, 32))
+    assert [titles(128).count(each) for each in (whole, piece)] == [0, 2]
+    assert [titles(32).count(each) for each in (whole, piece)] == [1, 0]
+
+
+class ThreePieces(nn.Module):
+    """Joins an activation, a constant and a plain output, all of different widths."""
+
+    def __init__(self, last):
+        super().__init__()
+        plain = getattr(nn, f"Conv{last.weight.dim() - 2}d")
+        self.wide, self.narrow, self.last = plain(2, 8, 1), plain(2, 3, 1), last
+
+    def forward(self, x):
+        return self.last(torch.cat([self.narrow(x), x.detach(), self.wide(x).tanh()], 1))
+
+
+@pytest.mark.parametrize(
+    "last, dynamic",
+    [(nn.Conv3d(13, 4, 3, 2, 1), False), (nn.ConvTranspose2d(13, 4, 2, 2), False), (nn.Conv3d(13, 4, 2), True)],
+    ids=["strided", "transposed in 2D", "free sizes"],
+)
+def test_the_input_gradients_of_pieces_are_right(device, launches, full_float32, monkeypatch, last, dynamic):
+    monkeypatch.setattr(cat_gradients, "_LARGEST_WHOLE_BYTES", 0)
+    monkeypatch.setattr(cat_gradients, "_LARGEST_SLOWDOWN", 10)  # Small pieces would not pay for their launches.
+    model = ThreePieces(copy.deepcopy(last)).to(device)
+    input = torch.randn(2, 2, *(5, 6, 7)[5 - last.weight.dim() :], device=device)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert_matches_float64(model, [input], compiler=partial(through_inductor, dynamic=dynamic))
+    assert len(launches) == 10
 
 
 def normalised_pair(first, last):

@@ -9,6 +9,7 @@ from torch.fx import Graph
 
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.backward import split_backward
+from voxfuse.graph.fusion.cat_gradients import split_gradients_of_cats
 from voxfuse.graph.fusion.choice import timer_of
 from voxfuse.graph.fusion.fallback import lower_fallbacks
 from voxfuse.graph.fusion.fp8 import note_bounds
@@ -88,6 +89,7 @@ PASSES = (
     Pass(Phase.POST_GRAD, skip_unread_inputs),
     Pass(Phase.POST_GRAD, split_backward, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_hidden_layers, takes_settings=True),
+    Pass(Phase.POST_GRAD, split_gradients_of_cats, takes_settings=True),
     Pass(Phase.POST_GRAD, fuse_weight_gradients, takes_settings=True),
     Pass(Phase.POST_GRAD, simplify, _BOTH, takes_settings=True),
     Pass(Phase.POST_GRAD, mark_compared_values, _BOTH),

@@ -20,9 +20,13 @@ def tensors_of(call: Node) -> list[Node]:
     return [named_arguments(call)[name] for name in ("grad_output", "input", "weight")]
 
 
+def is_dgrad(node: Node) -> bool:
+    return _IS_DGRAD in node.meta
+
+
 def undecided_conv(conv: ConvNode) -> Decision:
     convolution = dataclasses.replace(conv.convolution, hidden=None)
-    name = f"input gradient of {convolution.adjoint()}" if conv.node.meta.get(_IS_DGRAD) else str(convolution)
+    name = f"input gradient of {convolution.adjoint()}" if is_dgrad(conv.node) else str(convolution)
     return undecided(name, conv.node, convolution, conv.input, conv.node)
 
 
