@@ -126,6 +126,7 @@ for _name in "pointwise", "reduction", "persistent_reduction", "foreach", "split
 AsyncCompile.triton = lambda self, name, source, **_: getattr(PyCodeCache.load(source), name)
 for _module in scheduler, ir, lowering, decomposition:
     _module.is_gpu = lambda device: device is not None
+ir.is_cpu = lambda _: False  # On a CPU, Inductor stores every exponential that has two users.
 GraphLowering.is_unspec_arg = lambda self, name: False
 scheduler.BaseSchedulerNode.is_cpu = lambda self: False
 scheduler.Scheduler.create_backend = lambda self, device: (
