@@ -245,10 +245,13 @@ def test_a_norm_over_the_channels_of_a_large_image_stays_in_the_kernel(channels)
     """It slows the kernel much, but Inductor's pass for it takes longer still."""
     norm = Apply(lambda t: nn.functional.silu(nn.functional.normalize(t, dim=1)))
     form = {"dtype": torch.bfloat16, "memory_format": torch.channels_last_3d}
-    model = nn.Sequential(nn.Conv3d(channels, channels, (1, 3, 3), padding=(0, 1, 1)), norm).to(**form)
+    # The head keeps the norm's result channels-last. A last layer would get PyTorch's layout, which varies by CPU.
+    layer, head = nn.Conv3d(channels, channels, (1, 3, 3), padding=(0, 1, 1)), nn.Conv3d(channels, 3, (1, 3, 3))
+    model = nn.Sequential(layer, norm, head).to(**form)
     with torch.no_grad():
-        (decision,) = decide(model, [torch.empty(1, channels, 1, 664, 664, **form)], H100)
-    assert (decision.fallback, decision.stops) == (None, ())
+        decision, _ = decide(model, [torch.empty(1, channels, 1, 664, 664, **form)], H100)
+    assert decision.fallback is None
+    assert {"linalg_vector_norm", "div", "silu"} <= set(decision.fused)
 
 
 def test_a_wide_layer_stays_with_cudnn():
