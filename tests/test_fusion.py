@@ -250,7 +250,7 @@ def test_a_norm_over_the_channels_of_a_large_image_stays_in_the_kernel(channels)
     model = nn.Sequential(layer, norm, head).to(**form)
     with torch.no_grad():
         decision, _ = decide(model, [torch.empty(1, channels, 1, 664, 664, **form)], H100)
-    assert decision.fallback is None
+    assert (decision.fallback, decision.stops) == (None, ("convolution: kernels have no stage for it",))
     assert {"linalg_vector_norm", "div", "silu"} <= set(decision.fused)
 
 
