@@ -71,13 +71,13 @@ def use_precision(precision):
     torch.backends.cudnn.allow_tf32 = precision != "ieee"
 
 
-def through_inductor(model, dynamic=None):
+def through_inductor(model, dynamic=None, **options):
     """`optimize`, but with Inductor on a CPU too. There it is left out, since it needs seconds for each graph."""
 
     @mark_backend
     def with_inductor(module, inputs):
         with patch.object(backend, "_compiler_for", lambda _, settings: InductorCompiler(settings)):
-            return backend.compile_graph(module, inputs)
+            return backend.compile_graph(module, inputs, **options)
 
     entry.install(model, compiler_with(with_inductor, dynamic))
     return model

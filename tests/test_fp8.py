@@ -1,6 +1,7 @@
 """`precision="fp8"`. The exact result is that of float64 on operands that are rounded as the documentation says."""
 
 import copy
+import re
 from dataclasses import replace
 from random import Random
 from unittest.mock import patch
@@ -8,9 +9,10 @@ from unittest.mock import patch
 import pytest
 import torch
 from chains import random_rank
-from support import exact_convolution, random_convolution, relative_error, seeds
+from support import exact_convolution, random_convolution, relative_error, seeds, through_inductor
 from test_kernels import run_random_plan
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import voxfuse
@@ -110,6 +112,19 @@ def test_images_of_any_size_and_a_nan_in_one_sample(device, launches, narrow_lay
         assert relative_error(output[0], exact(x.double())[0]) < 2 * torch.finfo(dtype).eps + TOLERANCE
         assert output[1, :, 0, 0].isnan().all()
     assert ["Float8" in program.source for program in launches] == [True, True]
+
+
+@torch.no_grad()
+def test_the_input_is_stored_in_fp8_alone(device, launches, narrow_layers):
+    """The pass that finds the peak and the one that rounds both compute the norm, which takes less than a copy does."""
+    convolution = nn.Conv3d(16, 32, 3, padding=1, padding_mode="replicate")
+    model = nn.Sequential(nn.GroupNorm(4, 16), nn.ReLU(), convolution).to(device, torch.bfloat16)
+    x = torch.randn(2, 16, 4, 6, 8, device=device).to(torch.bfloat16, memory_format=torch.channels_last_3d)
+    exact = with_rounded_operands(model, "2")(x.double())
+    output, (code,) = run_and_get_code(through_inductor(model, precision="fp8"), x)
+    assert re.findall(r"empty_strided_\w+\(\(2, 16, 4, 6, 8\).*torch\.(\w+)", code) == ["float8_e4m3fn"]
+    assert relative_error(output, exact) < torch.finfo(torch.bfloat16).eps
+    assert ["Float8" in program.source for program in launches] == [True]
 
 
 def rms(x, of):

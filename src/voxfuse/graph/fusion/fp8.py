@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from voxfuse.config import CompileSettings
 from voxfuse.graph.fusion.prologue import PrologueCandidate
 from voxfuse.graph.match.bounds import Bound, Sources, sources_of
+from voxfuse.graph.match.comparisons import MAY_BE_INEXACT
 from voxfuse.graph.match.convolution import ConvNode, read_conv_node
 from voxfuse.graph.match.materialization import cone_of
 from voxfuse.graph.match.nodes import Builder, aten, device_of, layout_hint, named_arguments, order_of, prims, shape
@@ -75,18 +76,23 @@ def _magnitudes(build: Builder, tensor: Node) -> Node:
     return build(aten.abs.default, build.cast(tensor, torch.float32))
 
 
+def _peak(build: Builder, magnitudes: Node, axes: list[int]) -> Node:
+    """A peak may be off by one rounding to 16 bits, since FP8 rounds anything up to 3% above its largest value to that.
+
+    So the passes that find it and that apply the scale can each recompute the tensor, and neither has to store it.
+    """
+    peak = build(aten.amax.default, magnitudes, axes, True)
+    peak.meta[MAY_BE_INEXACT] = True
+    return peak
+
+
 def _peak_of_each_sample(build: Builder, piece: Node, reader: Node) -> Node:
     """Inductor runs a large reduction through the axes in their order, so that must be their order in memory."""
     magnitudes = _magnitudes(build, piece)
     if cone_of(piece, reader) is None:
         # Each position has operands of its own, as after a norm over the channels. That pass can take these too.
-        magnitudes = build(aten.amax.default, magnitudes, [CHANNEL], True)
-    return build(
-        aten.amax.default,
-        build(aten.permute.default, magnitudes, [0, *filter(None, order_of(piece))]),
-        [1, 2, 3, 4],
-        True,
-    )
+        magnitudes = _peak(build, magnitudes, [CHANNEL])
+    return _peak(build, build(aten.permute.default, magnitudes, [0, *filter(None, order_of(piece))]), [1, 2, 3, 4])
 
 
 def _value_of(build: Builder, bound: Bound, one: Node) -> Node:
@@ -161,7 +167,7 @@ class Fp8Candidate(PrologueCandidate):
         """Only the scales are shared among the calls of a layer. Its rounded weights would take too much memory."""
         sharing, c = _SharingBuilder(conv.node), self.convolution
         of_input = _scale(sharing, reduce(partial(sharing, aten.maximum.default), self._peaks(build, sharing, conv)))
-        peaks = sharing(aten.amax.default, _magnitudes(sharing, conv.weight), [int(not c.transposed), 2, 3, 4], True)
+        peaks = _peak(sharing, _magnitudes(sharing, conv.weight), [int(not c.transposed), 2, 3, 4])
         of_weight = _scale(sharing, peaks)
         both = sharing(aten.mul.Tensor, of_input, sharing.reshape(of_weight, (1, c.out_channels, 1, 1, 1)))
         for_input, for_weight = (sharing(aten.reciprocal.default, scale) for scale in (of_input, of_weight))

@@ -17,6 +17,7 @@ from voxfuse.graph.match.data_movement import is_movement
 from voxfuse.graph.match.nodes import aten, is_tensor, is_volume, packet, prims, title, value
 
 _COMPARED = "voxfuse compared"
+MAY_BE_INEXACT = "voxfuse may be inexact"  # This key of a node's meta marks a maximum that no element has to equal.
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.isin, aten.searchsorted)
 # These pick some of their input's elements by comparing them.
 _SELECTIONS = (
@@ -37,7 +38,7 @@ Route = tuple[Node, Node | None]
 
 
 def _is_selection(node: Node) -> bool:
-    return packet(node) in _SELECTIONS and title(node) not in _SHIFT_INVARIANT
+    return packet(node) in _SELECTIONS and title(node) not in _SHIFT_INVARIANT and MAY_BE_INEXACT not in node.meta
 
 
 def _keeps_elements(node: Node) -> bool:
