@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import copy
 import json
 import sys
 from dataclasses import replace
@@ -13,10 +14,11 @@ from torch import nn
 from typer.testing import CliRunner
 
 from voxfuse.bench import programs
-from voxfuse.bench.measure import measure
+from voxfuse.bench.measure import check, measure
 from voxfuse.bench.networks import Network
 from voxfuse.bench.workloads import _network_workload
 from voxfuse.cli import app
+from voxfuse.testing.accuracy import gradients
 from voxfuse.testing.inputs import shrunk
 from voxfuse.testing.model_file import ModelFile
 from voxfuse.testing.timing import replayed_milliseconds
@@ -282,3 +284,19 @@ def test_bench_times_pytorch_as_a_cuda_graph():
     result = measure(workload, device, print)
     assert {"autotuned, CUDA graph", "torch.compile, channels-last, CUDA graph"} <= result.costs.keys()
     assert replayed_milliseconds(torch.ones((), device=device).item) is None
+
+
+class Amplified(nn.Conv3d):
+    def forward(self, x):
+        return super().forward(x).float() * 8000
+
+
+def test_bench_checks_a_network_whose_gradients_overflow_float16(device, launches):
+    shape = (1, 8, 8, 8, 8)
+    workload = _network_workload("amplified", Network(lambda: Amplified(8, 8, 3), shape, shape))
+    model, inputs = workload.model().to(device), [torch.randn(shape, device=device)]
+    with workload.autocast(device):
+        assert not gradients([model.weight], [model(*inputs)])[0].isfinite().all()
+    accuracy = check(workload, model, inputs, [(workload.accelerated(copy.deepcopy(model)), inputs)])
+    assert launches
+    assert accuracy.ours < accuracy.tolerance

@@ -94,6 +94,7 @@ def run_process(name: str, process: Process, caches: str) -> list[Timed]:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches, VOXFUSE_CACHE_DIR=caches)
     (workload,), device, rows = find_workloads([process.network]), torch.device("cuda"), []
     workload = replace(workload, trains=False) if process.mode == "predict" else workload
+    torch.manual_seed(0)
     plain = randomise(workload.model().to(device))
     model, (usual,) = copy.deepcopy(plain), measure.inputs_on(device, workload)
     start = time.perf_counter()
