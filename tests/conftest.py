@@ -21,6 +21,10 @@ def pytest_configure():
     # Inductor's C++ only stands in for Triton here, and it builds a third sooner without vector instructions.
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     torch._inductor.config.cpp.vec_isa_ok = False
+    if not torch.cuda.is_available():
+        # After each graph, Dynamo collects garbage, and flushes the CPU's caches to log how long its guards take.
+        torch._dynamo.config.run_gc_after_compile = False
+        torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
 
 def pytest_collection_finish():
