@@ -1,11 +1,12 @@
 """Inputs of changing sizes share their graphs and their kernels."""
 
 import copy
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 import pytest
 import torch
 from networks import CausalConv3d, UNet
+from plans import layer_problem
 from programs import volume
 from support import assert_matches_float64, graphs_traced, relative_error, through_inductor
 from torch import nn
@@ -13,6 +14,9 @@ from torch import nn
 import voxfuse
 from voxfuse.graph.fusion import fuse as fusion
 from voxfuse.graph.match.nodes import value
+from voxfuse.ir.region import CHANNELS_LAST
+from voxfuse.ops import dispatch
+from voxfuse.planner.arch import H100
 from voxfuse.runtime import nvrtc
 from voxfuse.testing.accuracy import randomise
 
@@ -102,6 +106,45 @@ def test_at_a_new_size_an_earlier_kernel_runs_while_a_better_one_compiles(launch
             x = volume("cuda", 2, 24, *size)
             assert relative_error(layer(x), exact(x.double())) < 2e-3
     assert launches[0].source == launches[1].source != launches[2].source
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Plans for an H100 without one. A program is then its kernel, and a compilation ends when the test says so."""
+    started = []
+
+    def start_compiling(*_):
+        started.append(Future())
+        return None if started[0].done() else started[0]
+
+    monkeypatch.setattr(dispatch, "gpu_of", lambda _: H100)
+    monkeypatch.setattr(dispatch, "LoadedProgram", lambda problem, plan, *_: plan.kernel)
+    monkeypatch.setattr(dispatch, "start_compiling", start_compiling)
+    dispatch.forget_layers()
+    yield started
+    dispatch.forget_layers()
+
+
+def forward_pass(name):
+    return dispatch.Dispatch(layer_problem(name, "forward", CHANNELS_LAST), None, torch.device("cuda"), dispatch.FORCED)
+
+
+@pytest.mark.parametrize("ends_by", ["compiling", "the model's next run"])
+def test_a_call_on_an_earlier_kernel_does_not_plan_again(compilations, monkeypatch, ends_by):
+    earlier, later = forward_pass("nnunet_64_64").program(), forward_pass("r3d_64_64")
+    assert [later.program() for _ in range(3)] == [earlier] * 3
+    assert len(compilations) == 1
+    if ends_by == "compiling":
+        compilations[0].set_result(b"")
+    else:
+        monkeypatch.setattr(dispatch.ModelCalls, "count", dispatch.ModelCalls.count + 1)
+    assert later.program() != earlier
+
+
+def test_no_kernel_of_a_forgotten_layer_stands_in(compilations):
+    earlier = forward_pass("nnunet_64_64").program()
+    dispatch.forget_layers()
+    assert forward_pass("r3d_64_64").program() != earlier
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -16,6 +16,7 @@ from voxfuse._compat.eager import tree_map_only
 from voxfuse.api.explain import explain
 from voxfuse.bench.workloads import Workload
 from voxfuse.config import emulate
+from voxfuse.ops.dispatch import forget_layers
 from voxfuse.testing import timing
 from voxfuse.testing.accuracy import (
     Accuracy,
@@ -209,6 +210,7 @@ def _measure(workload: Workload, device: torch.device, report: Callable[[str], N
     report("checking")
     torch.manual_seed(0)
     torch.compiler.reset()
+    forget_layers()  # Or the kernel of an earlier workload with the same filter could be checked and timed.
     emulated = device.type == "cpu"
     model = randomise((workload.checked_model or workload.model)().to(device))
     inputs = varied(inputs_on(device, workload))
