@@ -4,6 +4,7 @@ python tools/bench_details.py exports growth host
 """
 
 import copy
+import os
 import statistics
 import sys
 import tempfile
@@ -122,6 +123,7 @@ if __name__ == "__main__":
     tables = {table.__name__: table for table in (exports, growth, host)}
     if not sys.argv[1:] or not tables.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # Or NVRTC would find the kernels that it is timed on in its own cache.
     for name in sys.argv[1:]:
         torch.manual_seed(0)
         torch.no_grad()(tables[name])()

@@ -92,6 +92,7 @@ def programs_named(name: str) -> list[str]:
 def run_process(name: str, process: Process, caches: str) -> list[Timed]:
     """This is the body of a new process."""
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches, VOXFUSE_CACHE_DIR=caches)
+    os.environ["CUDA_CACHE_PATH"] = caches  # NVRTC keeps what it compiles there.
     (workload,), device, rows = find_workloads([process.network]), torch.device("cuda"), []
     workload = replace(workload, trains=False) if process.mode == "predict" else workload
     torch.manual_seed(0)
