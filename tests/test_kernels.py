@@ -305,6 +305,21 @@ def test_prologues(device, seed):
     assert relative_error(weight, exact_weight.grad) < TOLERANCES[precision]
 
 
+@seeds(on_emulator=2, on_gpu=30)
+def test_weights_stream_beside_pieces_that_load_through_registers(device, seed):
+    """Each thread starts its part of the weights once, in whichever piece it loads first."""
+    random = Random(3500 + seed)
+    parts = [random_piece(random, [1, n, 3, 6, 10], (1, 1, 1), torch.float32, device, False) for n in (8, 40, 16)]
+    pieces, tensors, values = zip(*parts, strict=True)
+    prologue, tensors = Prologue(pieces, 1), [tensor for each in tensors for tensor in each]
+    weight = scattered(random, (64, 64, 3, 3, 3), torch.float32, device)
+    convolution = Convolution.of_weight(weight.shape, (1,), (0,), (1,), False, 1)
+    region = replace(Region.plain(convolution, "float32", CHANNELS_LAST), prologue=prologue)
+    problem = RegionProblem(region, Layout.joined(prologue, list(map(layout_of, tensors))), (), (1, 4, 8), True)
+    (output,) = run_random_plan(random, problem, tensors, weight, [], lambda plan: not plan.kernel.resident_weights)
+    assert relative_error(output, torch.conv3d(torch.cat(values, 1), weight.cpu().double())) < TOLERANCES["tf32"]
+
+
 @seeds(on_emulator=4, on_gpu=60)
 def test_a_prologue_of_the_gradient_in_wgrad(device, seed):
     random = Random(3500 + seed)

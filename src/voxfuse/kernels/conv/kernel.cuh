@@ -34,26 +34,39 @@ VF_DEVICE void load_resident_weights(const Arguments<Tensors>& arguments, int ra
   wait_phase(R::resident_barrier(), 0);
 }
 
+// This is the producer while it fills one stage. Streamed weights start on their way when it first acquires the stage.
+// If it acquired the stage for them in advance, the loads through registers could not run ahead of that wait.
+template <class G>
+struct StageProducer : PipelineProducer<G> {
+  const Tensor& workspace;
+  int k_tile;
+  mutable bool needs_weights = !G::kResidentWeights;
+
+  VF_DEVICE void acquire() const {
+    PipelineProducer<G>::acquire();
+    if (!needs_weights) return;
+    needs_weights = false;
+    copy_to_shared<Pipeline<G>::kGroupThreads>(weights_of(*this, k_tile), packed_weights<G>(workspace, k_tile),
+                                               G::k_tile_weight_bytes(), this->full_barrier(), this->rank);
+  }
+};
+
 template <class G, int Tensors>
 VF_DEVICE void load_planes(const Arguments<Tensors>& arguments, int thread) {
   using Input = typename G::Input;
-  constexpr int kGroupThreads = Pipeline<G>::kGroupThreads, kWeightBytes = G::k_tile_weight_bytes();
   const Sizes& sizes = arguments.sizes;
   const int merged_group = block_weight_tile<G>() / G::kNTilesPerGroup;
   PipelineProducer<G> pipeline(thread);
   for_each_work_tile<G>(sizes, [&](const WorkTile& work) {
     G::DepthSum::produce(sizes, work, [&](int k_tile, const auto& fill) VF_INLINE {
       pipeline.produce([&] {
-        if constexpr (!G::kResidentWeights) {
-          pipeline.acquire();
-          copy_to_shared<kGroupThreads>(weights_of(pipeline, k_tile),
-                                        packed_weights<G>(arguments.tensors[G::kWorkspaceIndex], k_tile), kWeightBytes,
-                                        pipeline.full_barrier(), pipeline.rank);
-        }
+        const StageProducer<G> stage{pipeline, arguments.tensors[G::kWorkspaceIndex], k_tile};
+        // Copies cannot run ahead anyway, and here the compiler need not track whether the weights have started.
+        if constexpr (Input::kCopied && !G::kResidentWeights) stage.acquire();
         fill([&](int tile, int channel_tile, int plane) VF_INLINE {
           const Origin origin{work.sample, merged_group, channel_tile, plane, work.first_row, work.first_column};
-          return TileLoader<Input, PipelineProducer<G>>{
-              pipeline, pipeline.data() + tile * Input::kTileBytes, sizes.input, origin,
+          return TileLoader<Input, StageProducer<G>>{
+              stage, stage.data() + tile * Input::kTileBytes, sizes.input, origin,
               arguments.tensors[G::kInputIndex], arguments.tensors + G::kFurtherIndex, sizes.piece_ends};
         });
       });
