@@ -237,6 +237,14 @@ def test_check_says_when_the_emulator_would_take_too_long(tmp_path, rank, size):
     assert_not_checked(voxfuse("check", path, tmp_path / "new.py"), "too much work")
 
 
+def test_check_passes_gradients_that_overflow_float16_in_pytorch_too(tmp_path):
+    members, forward = "self.conv = nn.Conv2d(2, 2, 1)", "return 8000 * self.conv(x)"
+    path = write_model(tmp_path / "model.py", members, forward, "torch.rand(2, 2, 32, 32)")
+    voxfuse("export", path, "-o", tmp_path / "new.py", "--precision", "fp16")
+    result = voxfuse("check", path, tmp_path / "new.py")
+    assert result.exit_code == 0 and "ok     gradients" in result.output, result.output
+
+
 @without_gpu
 def test_check_says_when_pytorch_lacks_an_operator_in_float16(tmp_path):
     members, forward = "self.conv = nn.Conv3d(2, 2, 1)", "return F.avg_pool3d(self.conv(x), 2)"

@@ -27,12 +27,12 @@ from voxfuse.testing.accuracy import (
     tolerance,
     varied,
     widened,
+    without_overflow,
 )
 from voxfuse.testing.inputs import moved_to
 
 _LAYOUTS = {"": torch.preserve_format, ", channels-last": torch.channels_last_3d}
 OURS, EAGER = "voxfuse", "eager"
-_LOSS_SCALES = 1.0, 2.0**-4, 2.0**-8
 _untuned_thread = ThreadPoolExecutor(1)
 
 
@@ -83,18 +83,7 @@ def _run(
     with torch.set_grad_enabled(workload.trains):
         with nullcontext() if exact else workload.autocast(tensors_in(inputs)[0].device):
             outputs = tensors_in(model(*inputs))
-        if not workload.trains:
-            return [outputs]
-        return [outputs, gradients(list(model.parameters()), [output * loss_scale for output in outputs])]
-
-
-def _run_in_pytorch(workload: Workload, model: nn.Module, inputs: list[Any]) -> tuple[list[list[Tensor]], float]:
-    """Returns the results and their loss scale, which is lowered while a gradient overflows, as GradScaler does."""
-    for loss_scale in _LOSS_SCALES:
-        results = _run(workload, copy.deepcopy(model), inputs, loss_scale)
-        if not workload.trains or all(gradient.isfinite().all() for gradient in results[1]):
-            break
-    return results, loss_scale
+        return [outputs, gradients(list(model.parameters()), outputs, loss_scale)] if workload.trains else [outputs]
 
 
 @dataclass(frozen=True)
@@ -141,10 +130,10 @@ def check(
     Each is called several times on a GPU, because later calls are replayed as a CUDA graph.
     """
     with workload.blamed():
-        (theirs, loss_scale), found = _run_in_pytorch(workload, model, inputs), []
+        theirs, loss_scale = without_overflow(lambda scale: _run(workload, copy.deepcopy(model), inputs, scale))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _run(workload, *widened(model, inputs, workload.exact_dtype), loss_scale, exact=True)
-    allowed = tolerance(torch.float16 if workload.autocasts else theirs[0][0].dtype)
+    allowed, found = tolerance(torch.float16 if workload.autocasts else theirs[0][0].dtype), []
     calls = timing.SETTLING_CALLS if theirs[0][0].is_cuda and not workload.is_layer else 1
     for (twin, twin_inputs), _ in product(ours, range(calls)):
         results = _run(workload, twin, twin_inputs, loss_scale)

@@ -1,9 +1,9 @@
 """Compares a result with float64, in a way that zeros, stale weights or a skipped norm cannot pass."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from voxfuse._compat.eager import tree_leaves, tree_map_only
 from voxfuse.config import allows_tf32
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_LOSS_SCALES = 1.0, 2.0**-4, 2.0**-8
+Results = TypeVar("Results")
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -67,7 +69,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor], loss_scale: float = 1) -> list[Tensor]:
     """Returns the gradients of a randomly weighted sum of the outputs. An unused source gets zeros.
 
     The weights are the same at every precision, so that the results can be compared.
@@ -78,7 +80,16 @@ def gradients(sources: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tens
         return [torch.zeros_like(source) for source in sources]
     generator = torch.Generator(outputs[0].device).manual_seed(0)
     weights = [torch.randn(o.shape, generator=generator, device=o.device).bfloat16().to(o.dtype) for o in outputs]
-    return list(torch.autograd.grad(outputs, sources, weights, materialize_grads=True))
+    return list(torch.autograd.grad(outputs, sources, [loss_scale * each for each in weights], materialize_grads=True))
+
+
+def without_overflow(run: Callable[[float], Results]) -> tuple[Results, float]:
+    """Returns the results of `run` and their loss scale, which is lowered while they overflow, as GradScaler does."""
+    for loss_scale in _LOSS_SCALES:
+        results = run(loss_scale)
+        if all(tensor.isfinite().all() for tensor in tensors_in(results)):
+            break
+    return results, loss_scale
 
 
 def relative_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

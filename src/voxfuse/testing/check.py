@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from voxfuse.testing.accuracy import (
     varied,
     widened,
     without_dropout,
+    without_overflow,
 )
 from voxfuse.testing.emulated_export import Tf32Rounding, dtype_of
 from voxfuse.testing.inputs import cast_to, moved_to
@@ -81,19 +82,24 @@ class Check:
         without_dropout(self._new)
         return cast_to(self._dtype, varied(moved_to(self._device, self.inputs())))
 
-    def _run(self, model: nn.Module, inputs: list[Any], backward: bool) -> list[Tensor]:
-        file = self._candidate if model is self._new else self._reference
-        with file.blamed(), torch.set_grad_enabled(backward):
+    def _blamed(self, model: nn.Module) -> AbstractContextManager[None]:
+        return (self._candidate if model is self._new else self._reference).blamed()
+
+    def _outputs(self, model: nn.Module, inputs: list[Any]) -> list[Tensor]:
+        with self._blamed(model), torch.no_grad():
+            return tensors_in(model(*inputs))
+
+    def _gradients(self, model: nn.Module, inputs: list[Any], loss_scale: float) -> list[Tensor]:
+        leaves = _copied(inputs, requires_grad=True)
+        with self._blamed(model), torch.enable_grad():
             # The model gets copies, since it may change an input in place and autograd forbids that on a leaf.
-            outputs = tensors_in(model(*(tree_map_only(Tensor, torch.clone, inputs) if backward else inputs)))
-            if not backward:
-                return outputs
+            outputs = tensors_in(model(*tree_map_only(Tensor, torch.clone, leaves)))
             by_name = dict(model.named_parameters())
             parameters = [by_name[name] for name, _ in self._model.named_parameters()]
-            return gradients([*tensors_in(inputs), *parameters], outputs)
+            return gradients([*tensors_in(leaves), *parameters], outputs, loss_scale)
 
-    def _accuracy(self, found: list[Tensor], theirs: list[Tensor], inputs: list[Any], backward: bool) -> Accuracy:
-        exact = self._run(*widened(self._model, _copied(inputs, backward)), backward)
+    @staticmethod
+    def _accuracy(found: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> Accuracy:
         allowed = tolerance(theirs[0].dtype)
         # Each tensor is also judged alone, or a large one would hide the rest. That leaves out any that PyTorch itself
         # gets wrong, such as the gradient of a bias before a norm, which is nothing but rounding errors.
@@ -109,15 +115,15 @@ class Check:
         for trial in range(_TRIALS):
             inputs = self._fresh_inputs()
             given, changed_by_model, twin = _copied(inputs), _copied(inputs), copy.deepcopy(self._model)
-            found = self._run(self._new, given, backward=False)
+            found = self._outputs(self._new, given)
             with Tf32Rounding() if self.rounds_to_tf32 and allows_tf32() else nullcontext():
-                theirs = self._run(twin, changed_by_model, backward=False)
+                theirs = self._outputs(twin, changed_by_model)
             if _described(found) != _described(theirs):
                 yield Finding("shapes", False, f"{_described(found)}, where Model gives {_described(theirs)}")
                 return
             if trial == 0:
                 yield Finding("shapes", True, _described(found))
-            accuracies.append(self._accuracy(found, theirs, inputs, backward=False))
+            accuracies.append(self._accuracy(found, theirs, self._outputs(*widened(self._model, _copied(inputs)))))
             is_unchanged &= all(map(torch.equal, tensors_in(given), tensors_in(changed_by_model)))
         worst = Accuracy.worst(accuracies)
         note = "" if any(tensor.any() for tensor in theirs) else "; Model's output is all zeros, so this shows little"
@@ -126,9 +132,9 @@ class Check:
 
     def _backward(self) -> Iterator[Finding]:
         inputs = self._fresh_inputs()
-        found = self._run(self._new, _copied(inputs, True), backward=True)
-        theirs = self._run(copy.deepcopy(self._model), _copied(inputs, True), backward=True)
-        accuracy = self._accuracy(found, theirs, inputs, backward=True)
+        theirs, loss_scale = without_overflow(lambda scale: self._gradients(copy.deepcopy(self._model), inputs, scale))
+        found = self._gradients(self._new, inputs, loss_scale)
+        accuracy = self._accuracy(found, theirs, self._gradients(*widened(self._model, inputs), loss_scale))
         yield Finding("gradients", accuracy.passed, str(accuracy))
 
     def parameters(self) -> Finding:
