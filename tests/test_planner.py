@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 
 import pytest
-from plans import LAYER_PASSES, layer_problem
+from plans import LAYER_PASSES, layer_problem, problem_decisions
 from support import random_convolution, run_python
 
 from voxfuse.ir.layout import Layout
@@ -195,6 +195,12 @@ def test_a_signal_whose_channels_start_inside_a_sector_is_stored_through_shared_
     convolution = Convolution.of_weight((64, 8, 1, 1, 3), (1,), (0,), (1,), False, 1)
     problem = problem_of("forward", convolution, 32, (1, 1, 65536), order=DEFAULT_ORDER, dtype="float32")
     assert [visitor.kind for visitor in search_plans(problem, H100)[0].kernel.visitors] == ["BufferedStore"]
+
+
+def test_the_search_finds_a_gemm_that_holds_a_pooling_window_in_few_arrangements(full_float32):
+    (decision,) = problem_decisions("L2-6", H100)
+    lowest = min(plan.schedule.seconds for plan in all_plans(decision.problem, H100))
+    assert search_plans(decision.problem, H100)[0].schedule.seconds == lowest
 
 
 def test_a_slice_of_the_channels_is_not_fetched_in_whole_lines():

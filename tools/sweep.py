@@ -28,8 +28,10 @@ BEST_PLANS, FURTHER_PLANS = 5, 7
 
 
 def problems(gpu):
-    with voxfuse.strict():
-        found = [decision.problem for name in PROBLEMS | CHAINS for decision in problem_decisions(name, gpu)]
+    found = []
+    for allows_tf32 in (True, False):
+        with voxfuse.strict(), torch.backends.cudnn.flags(enabled=True, allow_tf32=allows_tf32):
+            found += [decision.problem for name in PROBLEMS | CHAINS for decision in problem_decisions(name, gpu)]
     passes = LAYER_PASSES + IMAGE_PASSES
     return found + [layer_problem(*each, order) for each in passes for order in (CHANNELS_LAST, DEFAULT_ORDER)]
 

@@ -47,9 +47,10 @@ BAND_BYTES = 219.0  # It loses this many more for each band of rows that ends in
 REREAD = 0.0248  # This share of repeated reads misses L2.
 PACK = 0.294  # Packing takes this many cycles for each weight.
 
-# These multiply the estimate of a kernel that has a second producer, and of one that skips depth taps.
-SECOND_PRODUCER = 0.984
-SKIPPING = 1.05
+# These multiply a kernel's estimate.
+SECOND_PRODUCER = 0.984  # The kernel has a second producer.
+SKIPPING = 1.05  # It skips depth taps.
+SEVERAL_BATCHES = 1.01  # It loads a tile in several batches, of which only the first runs ahead of the consumers.
 
 # These are the costs of the wgrad kernel.
 K_TILE = 975.0  # Each K tile takes this long beyond its MMAs.

@@ -153,6 +153,7 @@ def region_schedule(problem: RegionProblem, gpu: Gpu, kernel: ConvKernel, epilog
     seconds = overlapped(fit.MEMORY_OVERLAP, busy, memory_seconds(gpu, moved, problem.input.bytes, requested))
     seconds *= fit.SECOND_PRODUCER if kernel.producers.warpgroups > 1 else 1
     seconds *= fit.SKIPPING if gemm.skips_taps else 1
+    seconds *= fit.SEVERAL_BATCHES if tile.entries_per_thread(kernel.producers.group_threads) > tile.load_batch else 1
     seconds += fit.PACK * kernel.packed_bytes / problem.input.element_bytes / gpu.multiprocessors / gpu.clock
     launches = 2 - kernel.packs_own_weights + (len(layouts) < len(outputs))
     return Schedule(

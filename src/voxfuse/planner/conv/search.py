@@ -39,7 +39,7 @@ _LARGEST_N = 256
 _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_GEMMS_SEARCHED = 5
+_GEMMS_SEARCHED = 6
 _SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
 _WINOGRAD_CHANNELS = 96
@@ -320,7 +320,10 @@ def _promising_gemms(problem: RegionProblem, gpu: Gpu) -> list[Gemm]:
     for bound, gemm in sorted(bounded, key=itemgetter(0)):
         if bound >= lowest:
             break
-        found = _tilings(problem, gpu, gemm, _ALL_SHAPES if problem.region.reduces_rows else _TRIAL_SHAPES)
+        found = [] if problem.region.reduces_rows else list(_tilings(problem, gpu, gemm, _TRIAL_SHAPES))
+        # A reduced row or a pooling window may fit only arrangements that the trial leaves out.
+        if not found and (problem.region.reduces_rows or problem.region.windows):
+            found = list(_tilings(problem, gpu, gemm))
         trials.append((min((each.schedule.seconds for each in found), default=inf), gemm))
         lowest = min(lowest, trials[-1][0])
     trials.sort(key=itemgetter(0))
