@@ -50,7 +50,7 @@ PACK = 0.294  # Packing takes this many cycles for each weight.
 # These multiply a kernel's estimate.
 SECOND_PRODUCER = 0.984  # The kernel has a second producer.
 SKIPPING = 1.05  # It skips depth taps.
-SEVERAL_BATCHES = 1.01  # It loads a tile in several batches, of which only the first runs ahead of the consumers.
+SEVERAL_BATCHES = 1.02  # It loads a tile in several batches, of which only the first runs ahead of the consumers.
 
 # These are the costs of the wgrad kernel.
 K_TILE = 975.0  # Each K tile takes this long beyond its MMAs.

@@ -39,7 +39,7 @@ _LARGEST_N = 256
 _CONSUMER_BASE_REGISTERS = 18
 # The main loop is unrolled, and compile time grows with it.
 _MOST_INSTRUCTIONS = {"wgmma": 320, "mma.sync": 1200}
-_GEMMS_SEARCHED = 6
+_GEMMS_SEARCHED = 5
 _SLACK_BYTES = 1024  # kernels/conv/kernel.cuh says why a tile of one chunk needs these.
 _WRAPPED_WIDTHS = (20, 40, 80)
 _WINOGRAD_CHANNELS = 96
@@ -57,7 +57,7 @@ _ALL_SHAPES = _Shapes(
     ((1, 1), (2, 1), (1, 2), (3, 1), (2, 2), (4, 1), (1, 4), (2, 4)),
     ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1)),
 )
-_TRIAL_SHAPES = _Shapes(((1, 1), (1, 2), (2, 2)), ((1, 1), (2, 1), (3, 1)))
+_TRIAL_SHAPES = _Shapes(((1, 1), (1, 2), (2, 2)), ((1, 1), (2, 1), (1, 2), (3, 1)))
 
 
 class Candidate(NamedTuple):
